@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from comparison import assert_close as assert_close
+from comparison import assert_computes as assert_computes
 
 import tf_xopt
 from tf_xopt.frontends.source import Source
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "complex64": 2e-5}
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -53,23 +54,6 @@ def with_gradients(loss):
         return value, [tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
 
     return step
-
-
-def assert_close(got, want, tolerance=None):
-    """Floats agree to a share of the largest finite entry, with NaN and infinities in the same places."""
-    tf.nest.assert_same_structure(got, want)
-    for a, b in zip(tf.nest.flatten(got, True), tf.nest.flatten(want, True)):
-        if b is None:
-            assert a is None
-            continue
-        a, b = np.asarray(a), np.asarray(b)
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        if b.dtype.kind in "iubOS":
-            np.testing.assert_array_equal(a, b)
-            continue
-        share = TOLERANCES.get(b.dtype.name, 1e-12) if tolerance is None else tolerance
-        a, b = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (a, b))
-        np.testing.assert_allclose(a, b, rtol=0, atol=share * np.abs(b[np.isfinite(b)]).max(initial=0))
 
 
 def op_counts(graph_def):
@@ -118,10 +102,14 @@ def plan(fn, *args, **options):
 
 
 def check(fn, *args, tolerance=None, **options):
-    """Asserts that the rewritten function gives what the plain one does on the same back end."""
+    """Asserts that the rewritten function gives what the plain one does on the same back end.
+
+    An entry passes if it is within `tolerance` times stock's, or as close as rounding allows.
+    """
     rewritten = plan(fn, *args, **options)
-    stock = tf.function(fn, autograph=False, jit_compile=options.get("jit_compile", True))
-    assert_close(rewritten.function(*args), stock(*args), tolerance)
+    is_compiled = options.get("jit_compile", True)
+    stock = tf.function(fn, autograph=False, jit_compile=is_compiled)
+    assert_close(rewritten.function(*args), stock(*args), tolerance, lambda: stock(*args), is_compiled)
     if len(rewritten.loops) > 1 and rewritten.report["jit_compile"] and not rewritten.messages("partition"):
         assert operands_at_run_time(rewritten.function, args) >= operands_at_run_time(stock, args)
     return rewritten
@@ -138,7 +126,8 @@ def convert(fn, *args, **options):
     concrete = tf.function(fn, autograph=False).get_concrete_function(*args)
     inputs, outputs = ([t.name for t in tensors] for tensors in (concrete.inputs, concrete.outputs))
     graph_def, _ = tf_xopt.optimize_graph_def(concrete.graph.as_graph_def(), outputs, **options)
-    assert_close(run_graph_def(graph_def, dict(zip(inputs, args)), outputs), tf.nest.flatten(concrete(*args)))
+    got = run_graph_def(graph_def, dict(zip(inputs, args)), outputs)
+    assert_computes(got, lambda: tf.nest.flatten(concrete(*args)))
     ops = op_counts(graph_def) - op_counts(
         tf.compat.v1.GraphDef(library=concrete.graph.as_graph_def().library)
     )
