@@ -32,6 +32,8 @@ EXACT = re.compile(
     r"|OneHot|.*Diag.*|MatrixBandPart|Select.*|.*(Max|Min)(imum)?|MaxPool(3D)?|TopK.*|Neg|Abs|Relu6?(Grad)?"
     r"|ClipByValue|Real|Imag|Complex|Bitcast|ReadVariableOp|TensorList.*|Optional.*|.*Like"
 )
+# Ops that are exact where the result is a small integer. An exponent, for one, must stay an integer.
+ARITHMETIC = re.compile(r"Add|AddV2|Sub|Mul|RealDiv|Square|Cast")
 # Ops that add up many terms. Their rounding acts like an error in each term, which shows under cancellation.
 PRODUCTS = re.compile(r".*MatMul.*|Einsum|Conv\dD.*|DepthwiseConv2d.*")
 SUMS = re.compile(
@@ -141,7 +143,8 @@ class _Run:
         terms = _terms(op, inputs, results[0])
         if terms > 1:
             results = self.kernel(op, [self.rounded(x, y.dtype, terms) for x, y in zip(inputs, op.inputs)])
-        return [self.rounded(x, y.dtype, terms) for x, y in zip(results, op.outputs)]
+        keeps_integers = bool(ARITHMETIC.fullmatch(op.type))
+        return [self.rounded(x, y.dtype, terms, keeps_integers) for x, y in zip(results, op.outputs)]
 
     def softmax(self, op, logits, labels=None):
         """These ops cancel inside, so they are taken apart."""
@@ -161,7 +164,7 @@ class _Run:
         )
         return [tf.constant(loss), tf.constant(rounded(np.exp(logs)) - labels)]
 
-    def rounded(self, tensor, dtype, terms=1):
+    def rounded(self, tensor, dtype, terms=1, keeps_integers=False):
         """The error of a sum grows with the root of its length. Half precision is added up in float32."""
         if not is_inexact(dtype):
             return tensor
@@ -171,7 +174,10 @@ class _Run:
         noise = self.rng.uniform(-1, 1, value.shape)
         if dtype.is_complex:
             noise = noise + 1j * self.rng.uniform(-1, 1, value.shape)
-        return tf.constant(np.where(np.isfinite(value), value + value * share * noise, value))
+        is_exact = ~np.isfinite(value)
+        if keeps_integers:
+            is_exact |= (value == np.round(value)) & (np.abs(value) * spacing <= 1)
+        return tf.constant(np.where(is_exact, value, value + value * share * noise))
 
 
 def _is_decision(op, output):

@@ -74,6 +74,13 @@ def test_a_cancelling_sum_borrows_no_bound_from_a_larger_one(dtype, error):
         assert_computes(row_sums(x) + tf.constant([0, error], dtype), row_sums, x)
 
 
+def test_the_gradient_of_a_power_of_negative_numbers_has_a_bound():
+    x = cancelling_rows("float32")
+    step = with_gradients(lambda shift: tf.reduce_sum((x + shift) ** 2))
+    value, [gradient] = step(tf.zeros([2, 1]))
+    assert_computes((value, [gradient + np.float32([[1], [1e-12]])]), step, tf.zeros([2, 1]))
+
+
 def test_cancellation_that_the_program_does_not_have_fails():
     x, y = normal(9, 3) + 100, normal(7, 3) + 100
     expanded = row_sums(x * x)[:, None] - 2 * x @ tf.transpose(y) + row_sums(y * y)
