@@ -22,6 +22,7 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 def _simplify(graph: Graph, context: Context) -> Graph:
+    graph = control_edges.with_callbacks_in_order(graph)
     graph = control_edges.without_idle_waits(graph, _SMALL_BYTES if context.is_stored else 0)
     graph = control_edges.with_waits_of_constants(graph)
     rewriter = Rewriter(graph)

@@ -1,12 +1,49 @@
-"""Drops control edges that wait for a pure op, and keeps the order of stateful ops that they implied.
+"""Makes the order of stateful ops rest on edges between them, and not on the pure ops that lie between.
 
-TensorFlow's gradients are full of such edges, and each would force a tensor to exist whole.
+Pure ops may be folded or moved. TensorFlow's gradients are also full of control edges that wait for one,
+and each would force a tensor to exist whole.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tf_xopt.graph.ir import PARAMETER, READ_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
+from tf_xopt.rules.state import may_access, runs_unseen_code
+
+
+def with_callbacks_in_order(graph: Graph) -> Graph:
+    """Adds edges between ops that run unseen code and the variable accesses that they follow or precede.
+
+    TensorFlow adds edges only between ops that share a handle, so all that orders these may be data.
+    """
+    callbacks = {node for node in graph.nodes if runs_unseen_code(node)}
+    if not callbacks:
+        return graph
+    accesses = {node for node in graph.nodes if may_access(node)}
+    last_callbacks, last_accesses = (last_before(graph, kind.__contains__) for kind in (callbacks, accesses))
+    controls = {node: list(node.controls) for node in graph.nodes}
+    for node in accesses:
+        earlier = last_accesses(node) if node in callbacks else last_callbacks(node)
+        controls[node] += [source for source in earlier if source not in node.controls]
+    is_same = all(len(controls[node]) == len(node.controls) for node in accesses)
+    return graph if is_same else _with_controls(graph, controls)
+
+
+def last_before(graph: Graph, is_wanted: Callable[[Node], bool]) -> Callable[[Node], list[Node]]:
+    """For a node, the wanted nodes that lead to it by a path with no other wanted node on it."""
+    wanted: list[Node] = []
+    before: dict[Node, int] = {}  # sets of wanted nodes, as bits
+    own: dict[Node, int] = {}
+    for node in graph.nodes:
+        before[node] = 0
+        for predecessor in node.predecessors:
+            before[node] |= own.get(predecessor) or before[predecessor]
+        if is_wanted(node):
+            own[node] = 1 << len(wanted)
+            wanted.append(node)
+    return lambda node: [other for other in wanted if before[node] & own[other]]
 
 
 def without_idle_waits(graph: Graph, least_bytes: int) -> Graph:

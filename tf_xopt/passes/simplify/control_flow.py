@@ -17,6 +17,8 @@ from tf_xopt.graph.ir import (
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
 from tf_xopt.graph.subgraphs import with_more_operands
 from tf_xopt.graph.types import RESOURCE
+from tf_xopt.passes.simplify.control_edges import last_before
+from tf_xopt.rules.state import may_write, runs_unseen_code
 
 
 def simpler(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Replacement:
@@ -34,18 +36,23 @@ def hoist_reads(graph: Graph) -> Graph:
     hoistable = {node: positions for node in graph.nodes if (positions := _only_read(node))}
     if not hoistable:
         return graph
-    rewriter = Rewriter(graph)
+    rewriter, last_writes = Rewriter(graph), last_before(graph, may_write)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         if node not in hoistable:
             return None
         positions, passed = hoistable[node], inputs[node.op in BRANCH_OPS :]
         held = [passed[i].type.holds for i in positions]
+        # Inside, a read came after all of the node's operands, and so after the writes that led to them.
+        own = rewriter.controls
+        writes = (new for old in last_writes(node) for new in rewriter.stand_ins[old])
+        rewriter.controls = tuple(dict.fromkeys((*own, *writes)))
         reads = [
             rewriter.add("ReadVariableOp", [passed[i]], [type], dtype=type.dtype).output
             for i, type in zip(positions, held)
             if type
         ]
+        rewriter.controls = own
 
         def use_reads(inner: Rewriter, added: Sequence[Value]) -> Graph:
             values = {inner.graph.parameters[i]: value for i, value in zip(positions, added)}
@@ -60,7 +67,7 @@ def hoist_reads(graph: Graph) -> Graph:
 
 def _only_read(node: Node) -> list[int]:
     """Positions of the variables that are read, if no variable is used in any other way."""
-    if not node.subgraphs or node.op not in (*WHILE_OPS, *BRANCH_OPS):
+    if not node.subgraphs or node.op not in (*WHILE_OPS, *BRANCH_OPS) or runs_unseen_code(node):
         return []
     read = set()
     for subgraph in node.subgraphs:
