@@ -30,6 +30,7 @@ from tensorflow.python.ops import (
     gradients_util,
     handle_data_util,
     resource_variable_ops,
+    script_ops,
 )
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import tf_decorator
@@ -80,6 +81,14 @@ def run_kernel(
         inputs = [tf.constant(array) for array in arrays]
         outputs = execute.execute(op.encode(), results, inputs, flat_attrs, context.context())
         return tuple(np.asarray(output.numpy()) for output in outputs)
+
+
+class Callback:
+    """A function of eager tensors that `EagerPyFunc` ops can call by its token, while this object lives."""
+
+    def __init__(self, function: Callable[..., Any], dtypes: Sequence[tf.DType]) -> None:
+        self._registered = script_ops.EagerFunc(function, dtypes, is_grad_func=False)
+        self.token: str = script_ops._py_funcs.insert(self._registered)
 
 
 # --- Where we are
@@ -393,9 +402,14 @@ def call_stock_flat(concrete: Concrete, inputs: Sequence[Tensor]) -> list[Tensor
 # --- Gradients
 
 
+def tape_order(inputs: Sequence[Tensor]) -> int:
+    """0 with no tape, 1 for first derivatives, else 2. TensorFlow runs another function for each."""
+    return int(gradients_util.PossibleTapeGradientTypes(inputs))
+
+
 def watched(inputs: Sequence[Tensor]) -> tuple[bool, ...] | None:
     """For each input, whether a tape could ask for its gradient. None if no tape could for any."""
-    order = gradients_util.PossibleTapeGradientTypes(inputs)
+    order = tape_order(inputs)
     if order == gradients_util.POSSIBLE_GRADIENT_TYPES_NONE:
         return None
     marks = tuple(record.should_record_backprop([t]) for t in inputs)

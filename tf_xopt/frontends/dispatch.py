@@ -17,6 +17,7 @@ from tf_xopt import tf_internals
 from tf_xopt.errors import XoptWarning
 from tf_xopt.frontends import devices, graph_def, run_time
 from tf_xopt.frontends.buckets import Buckets
+from tf_xopt.frontends.generators import Generators
 from tf_xopt.frontends.program import Program
 from tf_xopt.frontends.shape_arguments import could_decide, shape_arguments
 from tf_xopt.frontends.source import Source, UnreadableError, runnable, type_of
@@ -76,11 +77,17 @@ class Dispatcher:
         self._unsized = [i for i, t in enumerate(placeholders) if _is_unsized(t)]
         self._deciding: list[int] | None = None
         self._programs: dict[Hashable, Program] = {}
+        self._generators: dict[Hashable, Generators] = {}
         self._lock = threading.RLock()
 
     @functools.cached_property
     def _source(self) -> Source:
-        return Source(self._concrete, self._options.jit_compile, self._options.max_unknown_dim)
+        has_one_plan = not self._unsized and not self._takes_small_integers
+        return Source(self._concrete, self._options.jit_compile, self._options.max_unknown_dim, has_one_plan)
+
+    @property
+    def _takes_small_integers(self) -> bool:
+        return any(could_decide(type_of(t)) for t in self._concrete.graph.inputs)
 
     @functools.cached_property
     def _buckets(self) -> Buckets | None:
@@ -98,8 +105,9 @@ class Dispatcher:
         if not self._is_off:
             tf_internals.note_call(concrete)
             try:
-                is_eager = tf.executing_eagerly()
-                outputs = self.program(inputs)(inputs, {}) if is_eager else self._call_in_graph(inputs)
+                outputs = (
+                    self._call_eagerly(inputs) if tf.executing_eagerly() else self._call_in_graph(inputs)
+                )
                 return concrete.function_type.pack_output(outputs)
             except UnreadableError as error:
                 self._give_up(error)
@@ -120,6 +128,15 @@ class Dispatcher:
             return self.program(inputs).outcome.report
         except UnreadableError as error:
             return self._give_up(error)
+
+    def _call_eagerly(self, inputs: list[Tensor]) -> list[Tensor]:
+        program, order = self.program(inputs), tf_internals.tape_order(inputs)
+        if not (order or self._unsized or self._deciding):  # all such calls run one function
+            return program(inputs, {})
+        # TensorFlow instantiates a trace once for each of these.
+        key = order, (device := tf_internals.requested_device())
+        generators = self._generators.get(key) or self._generators.setdefault(key, Generators(device))
+        return program(inputs, {}, generators)
 
     def _call_in_graph(self, inputs: list[Tensor]) -> list[Tensor]:
         graphs = list(tf_internals.enclosing_graphs())
@@ -144,7 +161,7 @@ class Dispatcher:
 
     def _deciding_positions(self, inputs: Sequence[Tensor]) -> list[int]:
         if self._deciding is None:
-            integers = any(could_decide(type_of(t)) for t in self._concrete.graph.inputs)
+            integers = self._takes_small_integers
             found = shape_arguments(self._source.graph(self._arguments(inputs, {}))) if integers else []
             self._deciding = [i for i in found if not self._buckets or i not in self._buckets.row_splits]
         return self._deciding

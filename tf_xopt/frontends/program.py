@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +19,7 @@ import tensorflow as tf
 from tf_xopt import pipeline, tf_internals
 from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.frontends import devices, residuals
+from tf_xopt.frontends.generators import Generators, draws_in
 from tf_xopt.frontends.residuals import Key
 from tf_xopt.frontends.source import Source, spec_of
 from tf_xopt.frontends.tuner import tuner_for
@@ -33,7 +35,8 @@ Pullback = Callable[..., list[Any]]
 class Program:
     """`order` counts how often the user's function was differentiated to give this one.
 
-    A gradient takes the saved values named in `reads` after its own arguments.
+    A gradient takes the saved values named in `reads` after its own arguments. An eager call may give
+    `generators` for the seeded ops to draw from, in place of those in this program's own kernels.
     """
 
     def __init__(
@@ -49,7 +52,9 @@ class Program:
         self._order, self._reads = order, tuple(reads)
         self.outcome = self._optimize(graph)
         self._derivative = functools.cache(self._derive)
-        self._saving = functools.cache(self._plan_saving)
+        self.draws = not self.outcome.is_compiled and draws_in(self.outcome.graph)
+        self._saving_outcome = functools.cache(self._plan_saving)
+        self._variant = functools.cache(self._export)
 
     @functools.cached_property
     def function(self) -> Concrete:
@@ -62,21 +67,23 @@ class Program:
         """The rewritten function, with the original's structured signature and captures."""
         return self.source.function(self.outcome, is_twin=True)
 
-    def __call__(self, inputs: list[Tensor], saved: Saved) -> list[Tensor]:
+    def __call__(
+        self, inputs: list[Tensor], saved: Saved, generators: Generators | None = None
+    ) -> list[Tensor]:
         """Runs on flat tensors, and makes the call known to any tape."""
         watched = tf_internals.watched(inputs)
         if not tf.executing_eagerly():
             return self._call_in_graph(inputs, saved, watched)
         if watched is None:
-            return self._run(inputs, saved)
-        if self._is_left_to_tensorflow(watched):
+            return self._run(inputs, saved, generators)
+        if self._is_left_to_tensorflow(watched, generators):
             return tf_internals.call_stock_flat(self.source.concrete, inputs)
-        outputs, pullback = self.with_pullback(inputs, saved, watched)
+        outputs, pullback = self.with_pullback(inputs, saved, watched, generators)
         tf_internals.record_call(outputs, inputs, pullback)
         return outputs
 
     def with_pullback(
-        self, inputs: list[Tensor], saved: Saved, watched: tuple[bool, ...]
+        self, inputs: list[Tensor], saved: Saved, watched: tuple[bool, ...], generators: Generators | None
     ) -> tuple[list[Tensor], Pullback]:
         """Runs eagerly. The pullback takes the outputs' gradients and gives the inputs'."""
         derivative = self._derivative(watched)
@@ -84,15 +91,27 @@ class Program:
             raise NotImplementedError(f"tf_xopt: {self._graph.name}: {_NO_DERIVATIVE}")
         keys = derivative.reads
         if self._order or not keys:
-            outputs = self._run(inputs, saved)
+            outputs = self._run(inputs, saved, generators)
         else:
-            results = tf_internals.call_raw(self._saving(keys), inputs)
+            results = tf_internals.call_raw(self._function(keys, generators), inputs)
             outputs, saved = results[: -len(keys)], dict(zip(keys, results[-len(keys) :]))
         specs = [tf.TensorSpec.from_tensor(output) for output in outputs]
-        return outputs, lambda *upstream: derivative(inputs, specs, upstream, saved)
+        return outputs, lambda *upstream: derivative(inputs, specs, upstream, saved, generators)
 
-    def _run(self, inputs: list[Tensor], saved: Saved) -> list[Tensor]:
-        return tf_internals.call_raw(self.function, [*inputs, *[saved[key] for key in self._reads]])
+    def _run(self, inputs: list[Tensor], saved: Saved, generators: Generators | None = None) -> list[Tensor]:
+        function = self._function((), generators)
+        return tf_internals.call_raw(function, [*inputs, *[saved[key] for key in self._reads]])
+
+    def _function(self, keys: tuple[Key, ...], generators: Generators | None = None) -> Concrete:
+        """The function to run. It gives the saved values `keys` after its own results."""
+        generators = generators if self.draws else None
+        return self._variant(keys, generators) if keys or generators else self.function
+
+    def _export(self, keys: tuple[Key, ...], generators: Generators | None) -> Concrete:
+        outcome = self._saving_outcome(keys) if keys else self.outcome
+        if generators:
+            outcome = replace(outcome, graph=generators.bind(outcome.graph))
+        return self.source.function(outcome)
 
     def _call_in_graph(
         self, inputs: list[Tensor], saved: Saved, watched: tuple[bool, ...] | None
@@ -116,7 +135,7 @@ class Program:
             if not self._order and derivative.reads:
                 keys = tuple(residuals.offered(self._graph))
                 if len(op.outputs) == len(outputs):
-                    tf_internals.retarget(op, self._saving(keys))
+                    tf_internals.retarget(op, self._function(keys))
                 values = dict(zip(keys, op.outputs[len(outputs) :]))
             return derivative(list(op.inputs[:count]), op.outputs, upstream, values)
 
@@ -127,21 +146,23 @@ class Program:
             tf_internals.record_call(outputs, inputs, lambda *upstream: gradient(call, upstream, watched))
         return outputs
 
-    def _is_left_to_tensorflow(self, watched: tuple[bool, ...]) -> bool:
+    def _is_left_to_tensorflow(self, watched: tuple[bool, ...], generators: Generators | None = None) -> bool:
         """Where nothing is rewritten, TensorFlow's own gradient saves computing the forward pass twice."""
         if self._order:
             return False
         derivative = self._derivative(watched)
         if derivative is None:
             return True
+        if generators and (self.draws or derivative.draws):  # TensorFlow's kernels have their own
+            return False
         return not self.outcome.is_worth_running and derivative.fits_as_written
 
     def _optimize(self, graph: Graph) -> pipeline.Outcome:
         default_limit = devices.memory_bytes(self._options.device) / 2
         return pipeline.optimize(graph, self._options, default_limit, tuner=tuner_for(self._options, graph))
 
-    def _plan_saving(self, keys: tuple[Key, ...]) -> Concrete:
-        return self.source.function(self._optimize(residuals.saving(self._graph, keys)))
+    def _plan_saving(self, keys: tuple[Key, ...]) -> pipeline.Outcome:
+        return self._optimize(residuals.saving(self._graph, keys))
 
     def _derive(self, watched: tuple[bool, ...]) -> _Derivative | None:
         concrete, arguments = self.source.concrete, self._arguments
@@ -211,10 +232,15 @@ class _Derivative:
     ) -> None:
         self._program, self._flowing, self._structure = program, flowing, structure
         self.reads = tuple(reads)
-        self.fits_as_written = not program.outcome.is_worth_running
+        self.fits_as_written, self.draws = not program.outcome.is_worth_running, program.draws
 
     def __call__(
-        self, inputs: list[Tensor], outputs: Sequence[Any], upstream: Sequence[Any], saved: Saved
+        self,
+        inputs: list[Tensor],
+        outputs: Sequence[Any],
+        upstream: Sequence[Any],
+        saved: Saved,
+        generators: Generators | None = None,
     ) -> list[Any]:
         """`outputs` may be given as specs."""
 
@@ -225,7 +251,7 @@ class _Derivative:
             zeros(outputs[i]) if upstream[i] is None else tf.convert_to_tensor(upstream[i])
             for i in self._flowing
         ]
-        results = iter(self._program([*inputs, *given], saved))
+        results = iter(self._program([*inputs, *given], saved, generators))
         leaves = tf.nest.flatten(self._structure, expand_composites=True)
         flat = [None if leaf is None else next(results) for leaf in leaves]
         return list(tf.nest.pack_sequence_as(self._structure, flat, expand_composites=True))

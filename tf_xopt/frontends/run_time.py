@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_xopt import tf_internals
+from tf_xopt.frontends.generators import Generators
 from tf_xopt.frontends.program import Program, Pullback
 from tf_xopt.tf_internals import Concrete, Tensor
 
@@ -27,13 +28,14 @@ def call(
     wanted = [False] * len(inputs)  # filled in if the graph is differentiated
     pending: dict[int, Pullback] = {}
     tickets = itertools.count()
+    generators = Generators()  # TensorFlow inlines a call, so each has its own
 
     def forward(*tensors: Tensor) -> list[Tensor]:
         ticket, program = next(tickets), program_for(tensors)
         with tf_internals.stop_recording():
             if not any(wanted):
-                return [*program(list(tensors), {}), ticket]
-            outputs, pending[ticket] = program.with_pullback(list(tensors), {}, tuple(wanted))
+                return [*program(list(tensors), {}, generators), ticket]
+            outputs, pending[ticket] = program.with_pullback(list(tensors), {}, tuple(wanted), generators)
         pending.pop(ticket - _MOST_PENDING, None)
         return [*outputs, ticket]
 

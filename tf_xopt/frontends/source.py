@@ -13,12 +13,15 @@ import tensorflow as tf
 from tf_xopt import tf_internals
 from tf_xopt.graph import attributes
 from tf_xopt.graph.exporter import Exported, export, without_parameters
-from tf_xopt.graph.importer import Argument, Importer
-from tf_xopt.graph.ir import Graph
+from tf_xopt.graph.importer import Argument, Importer, node_name
+from tf_xopt.graph.ir import Graph, post_order
 from tf_xopt.graph.types import Bounded, DType, TensorType, known_dims, refined, shape_from
 from tf_xopt.pipeline import Outcome
+from tf_xopt.rules.state import has_sequence
 from tf_xopt.tf_internals import Concrete, Tensor
 
+# On a seeded op, the function that it is from: both branches of a `cond` give their ops the same names.
+DRAWN_IN = "_xopt_drawn_in"
 _LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (tf.__file__, tf_internals.__file__))
 
 
@@ -34,10 +37,27 @@ class UnreadableError(ValueError):
 class Source:
     """A concrete function's graph as it was traced."""
 
-    def __init__(self, concrete: Concrete, is_compiled: bool, unknown_dim: int = 0) -> None:
+    def __init__(
+        self, concrete: Concrete, is_compiled: bool, unknown_dim: int = 0, has_one_plan: bool = True
+    ) -> None:
         self.concrete, self.is_compiled = concrete, is_compiled
         self._graph_def = concrete.graph.as_graph_def(add_shapes=True)
+        self._effects = [op.name for op in concrete.graph.control_outputs]
+        self._mark_draws(must_run=not has_one_plan and not is_compiled)
         self._importer = Importer(self._graph_def.library, self._locate, unknown_dim)
+
+    def _mark_draws(self, must_run: bool) -> None:
+        """A plan whose shapes rule out all uses of a draw must still make it, if another plan goes on."""
+        if must_run:
+            results = [tensor.name for tensor in tf_internals.flat_outputs(self.concrete)]
+            self._effects += [n.name for n in _draws_for(self._graph_def.node, [*results, *self._effects])]
+        for function in self._graph_def.library.function:
+            for node in _draws_for(
+                function.node_def, [*function.ret.values(), *function.control_ret.values()]
+            ):
+                node.attr[DRAWN_IN].s = function.signature.name.encode()
+                if must_run:
+                    function.control_ret[node.name] = node.name
 
     def arguments(
         self,
@@ -72,7 +92,7 @@ class Source:
                 self._graph_def.node,
                 [(tensor.op.name, argument) for tensor, argument in zip(traced.inputs, arguments)],
                 [tensor.name for tensor in tf_internals.flat_outputs(self.concrete)],
-                [op.name for op in traced.control_outputs],
+                self._effects,
                 self.is_compiled,
             )
         except Exception as error:
@@ -101,6 +121,20 @@ class Source:
         ]
         own = [f for f in outside if "site-packages" not in f.filename and "/lib/python" not in f.filename]
         return "".join(f"{frame.filename}:{frame.lineno}" for frame in (own or outside)[-1:])
+
+
+def _draws_for(nodes: Sequence[Any], results: Sequence[str]) -> list[Any]:
+    """Of these NodeDefs, the seeded ops that the results need."""
+
+    def seeds(node: Any) -> dict[str, int]:
+        return {key: node.attr[key].i for key in ("seed", "seed2") if key in node.attr}
+
+    draws = [node for node in nodes if has_sequence(node.op, seeds(node))]
+    if not draws:
+        return []
+    inputs = {node.name: node.input for node in nodes}
+    needed = set(post_order(map(node_name, results), lambda name: map(node_name, inputs.get(name, ()))))
+    return [node for node in draws if node.name in needed]
 
 
 def runnable(
