@@ -116,6 +116,11 @@ def has_extents(sizes: Iterable[Any] | None) -> bool:
     return Extent in map(type, sizes or ())
 
 
+def fits_int32(size: int) -> bool:
+    """Whether it does on every run. An input's dimension is taken to; a product of several is not."""
+    return abs(size) < 2**31 and not (isinstance(size, Extent) and size.unknowns.total() > 1)
+
+
 def unknowns_in(sizes: Iterable[Any]) -> list[Unknown]:
     found = {unknown for size in sizes if isinstance(size, Extent) for unknown in size.unknowns}
     return sorted(found, key=lambda unknown: unknown.serial)

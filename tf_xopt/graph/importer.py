@@ -13,6 +13,7 @@ import numpy as np
 from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.attributes import FunctionRef
 from tf_xopt.graph.builder import NodeBuilder
+from tf_xopt.graph.counts import WideCounts
 from tf_xopt.graph.inference import common_type, infer_types
 from tf_xopt.graph.ir import (
     BRANCH_OPS,
@@ -79,6 +80,7 @@ class Importer:
         self._unknown_dim = unknown_dim
         self._functions = {function.signature.name: function for function in library.function}
         self._locate = locate
+        self._counts = WideCounts()
 
     def function_graph(
         self,
@@ -166,6 +168,11 @@ class Importer:
         elif (branch := _branch_taken(op, attrs, inputs)) and self._is_readable(branch):
             results, node = self._inline(scope, name, branch.name, inputs[1:], controls, device)
         else:
+            builder.origin = Origin(
+                scope.prefix + name, op, functools.partial(self._locate, scope.function, name)
+            )
+            builder.device, builder.controls = device, tuple(controls)
+            inputs, attrs = self._counts.operands(builder, op, inputs, attrs)
             if signature is None:
                 count = max(outputs_used()[name], len(recorded or ()))
                 types = [TensorType(UNKNOWN, None)] * count
@@ -182,12 +189,8 @@ class Importer:
                         raise ValueError(f"node {name!r} ({op}) is not valid: {error}") from None
                     # It fails if it runs, as it would have. It may be in a branch that these shapes rule out.
                     types = [TensorType(dtype, None) for dtype in signature.output_dtypes(attrs)]
-            builder.origin = Origin(
-                scope.prefix + name, op, functools.partial(self._locate, scope.function, name)
-            )
-            builder.device, builder.controls = device, tuple(controls)
             node = builder.append(op, inputs, attrs, types)
-            node.name, results = scope.prefix + name, list(node.outputs)
+            node.name, results = scope.prefix + name, self._counts.results(builder, node)
             if scope.controls and not node.is_pure:
                 node.controls = tuple(dict.fromkeys((*node.controls, *scope.controls)))
 

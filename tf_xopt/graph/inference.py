@@ -93,7 +93,9 @@ def _measure(op: str, value: Value, dtype: DType) -> Contents:
         return None
     if has_extents(type.shape):
         return (type.size,) if op == "Size" else type.shape
-    return np.array(type.size if op == "Size" else type.shape, np.int64).astype(dtype.numpy)
+    sizes = np.array(type.size if op == "Size" else type.shape, np.int64)
+    # The kernel raises if its result type is too narrow.
+    return sizes.astype(dtype.numpy) if (sizes <= np.iinfo(dtype.numpy).max).all() else None
 
 
 def _literal(value: Value, substitute: Substitute) -> Literal:
@@ -109,6 +111,8 @@ def _from_extents(node: Node) -> Sequence[Contents] | None:
         v.dtype in ("int32", "int64") and v.type.shape is not None and v.rank < 2 for v in node.outputs
     ):
         return None
+    if node.op == "Cast":
+        return [node.inputs[0].extents]
 
     def trial(substitute: Substitute) -> list[list[int]]:
         operands = tuple(_literal(value, substitute) for value in node.inputs)
@@ -136,7 +140,8 @@ def _known_part_of_shape(node: Node) -> Sequence[np.ndarray] | None:
     dims = known_dims(whole.node.inputs[0].type.shape)
     if dims is None:
         return None
-    marked = np.array([-1 if d is None else d for d in dims], whole.dtype.numpy)
+    most = np.iinfo(whole.dtype.numpy).max
+    marked = np.array([-1 if d is None or d > most else d for d in dims], whole.dtype.numpy)
     operands = (Literal(marked), *(Literal(value.contents) for value in where))
     part = registry.evaluate(node.op, _frozen(node.attrs), operands, 1)
     return part if part is not None and (part[0] >= 0).all() else None

@@ -108,6 +108,8 @@ class Builder(NodeBuilder):
 
     def broadcast(self, x: Value, shape: Iterable[int]) -> Value:
         shape = tuple(shape)
+        if x.rank > len(shape) or any(m not in (1, n) for m, n in zip(x.shape[::-1], shape[::-1])):
+            raise ValueError(f"{x.type} does not broadcast to {shape}")
         if x.size == TensorType(x.dtype, shape).size != 0:
             return self.reshape(x, shape)
         return x if x.shape == shape else self._shaped("BroadcastTo", [x, self.ints(shape)], shape)
@@ -134,7 +136,9 @@ class Builder(NodeBuilder):
     def reduce(self, op: str, x: Value, axes: Iterable[int], keep_dims: bool = False) -> Value:
         axes = sorted(axes)
         kept = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keep_dims or axis not in axes]
-        return self._shaped(op, [x, self.ints(axes)], tuple(kept), keep_dims=keep_dims) if axes else x
+        if not axes and op != "EuclideanNorm":  # the norm of one element is its magnitude
+            return x
+        return self._shaped(op, [x, self.ints(axes)], tuple(kept), keep_dims=keep_dims)
 
     def vector(self, items: Sequence[Value | int], dtype: DType | None = None) -> Value:
         """Integer scalars, known or not, as one tensor."""

@@ -55,6 +55,20 @@ class DType(str):
         """The type in which to add up many values of this one."""
         return FLOAT32 if self.is_half else self
 
+    @property
+    def wider(self) -> DType:
+        """The type in which to add them up one after another, where rounding errors do not cancel."""
+        return DType({"float32": "float64", "complex64": "complex128"}.get(self, self.accumulator))
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value."""
+        return float(tf.as_dtype(str(self)).max)
+
+    def can_index(self, extent: int) -> bool:
+        """Whether this integer type holds every position on an axis of that length."""
+        return extent - 1 <= np.iinfo(self.numpy).max
+
 
 BOOL, INT32, INT64, UINT64 = map(DType, ("bool", "int32", "int64", "uint64"))
 FLOAT32, FLOAT64, RESOURCE, VARIANT = map(DType, ("float32", "float64", "resource", "variant"))

@@ -32,6 +32,7 @@ class Fold(Combiner):
 
     def __post_init__(self) -> None:
         self.starts_at_zero = self.op in ("AddV2", "LogicalOr")
+        self.drifts = self.op == "AddV2"
 
     def partial(self, tile: Tile) -> State:
         builder, node, dtype = tile.builder, tile.node, tile.node.output.dtype
@@ -85,8 +86,11 @@ class Position(Combiner):
     def partial(self, tile: Tile) -> State:
         builder, x, is_max = tile.builder, tile.operands[0], tile.node.op == "ArgMax"
         [position] = tile.apply()
-        if x.dtype.is_float:  # the op passes over NaN, where the reduction may return it
-            x = builder.select(builder.map("Equal", x, x), x, -np.inf if is_max else np.inf)
+        if x.dtype.is_float:
+            # The op passes over whatever does not beat its starting value, NaN included, where the reduction
+            # may return it. XLA starts from an infinity, and the ordinary kernel from the last finite number.
+            worst = (np.inf if builder.is_compiled else x.dtype.largest) * (-1 if is_max else 1)
+            x = builder.select(builder.map("Greater" if is_max else "Less", x, worst), x, worst)
         best = builder.reduce("Max" if is_max else "Min", x, reduced_axes(tile.node))
         return [builder.map("AddV2", position, _start(tile, position.dtype)), best]
 
@@ -104,8 +108,15 @@ class TopK(Combiner):
         return node.output.shape[-1]
 
     def partial(self, tile: Tile) -> State:
-        values, positions = tile.apply(sorted=True)
-        return [values, tile.builder.map("AddV2", positions, _start(tile, positions.dtype))]
+        builder, (x, k) = tile.builder, tile.operands
+        if x.dtype.is_float and not builder.is_compiled:
+            # The ordinary kernel fills a heap with a row's first elements, and then passes over NaN.
+            # One at the start of a later tile would get into the heap, and keep better elements out.
+            [window] = tile.windows.values()
+            is_first = builder.map("Less", window.positions(builder), tile.node.output.shape[-1])
+            x = builder.select(builder.map("LogicalOr", builder.map("Equal", x, x), is_first), x, -np.inf)
+        values, positions = tile.apply([x, k], sorted=True)
+        return [values, builder.map("AddV2", positions, _start(tile, positions.dtype))]
 
     def merge(self, builder: Builder, node: Node, old: State, new: State) -> list[Value]:
         last = node.output.rank - 1

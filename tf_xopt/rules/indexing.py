@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from tf_xopt.graph.ir import Node, Value
+from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
 from tf_xopt.rules import combiners
+from tf_xopt.rules.bounds import is_below, zeros_or_error
 from tf_xopt.rules.rule import Kind, Labels, Remap, Rule, Tile, Window, axes, describes, index_type
 
 _SEGMENT_COMBINERS = {
@@ -32,17 +33,36 @@ def _gather(node: Node) -> Rule | None:
         (*result[:axis], axis if is_list else None, *result[axis + len(picked) :]),
         (*result[:batch], *picked),
     ]
+    rows = table.shape[axis]
 
     def find(builder: Builder, window: Window, listed: Value) -> Window:
+        listed = builder.cast(listed, INT64)
         if builder.is_compiled:  # XLA reads the nearest row, where the ordinary kernel raises
-            listed = builder.clip(builder.cast(listed, INT64), 0, table.shape[axis] - 1)
-        return Window(window.size, listed=builder.cast(listed, index_type(table.shape[axis])))
+            listed = builder.cast(builder.clip(listed, 0, rows - 1), index_type(rows))
+        return Window(window.size, listed=listed)
 
-    def rebuild(tile: Tile) -> Sequence[Value]:
-        return tile.operands[:1] if is_list and axis in tile.windows else tile.apply()
+    def rebuild(tile: Tile) -> Value | Sequence[Value]:
+        if not is_list or axis not in tile.windows:
+            return tile.apply()
+        builder, part = tile.builder, tile.operands[0]
+        listed = builder.cast(tile.operands[1], INT64)
+        if builder.is_compiled or _is_gathered_at(part, listed, rows):
+            return part
+        zeros = zeros_or_error(builder, listed, is_below(builder, listed, rows), "index out of range")
+        return builder.select(builder.along(builder.map("Equal", zeros, 0), axis, part.rank), part, 0)
 
     remaps = {(0, axis): Remap(find, using=1)} if is_list else {}
     return Rule(Kind.MOVE, operands, [result], rebuild=rebuild, remaps=remaps)
+
+
+def _is_gathered_at(part: Value, listed: Value, rows: int) -> bool:
+    """Whether computing `part` involves a gather that rejects any of these positions outside [0, rows)."""
+    return any(
+        node.op == "GatherV2"
+        and node.inputs[1] is listed
+        and [node.inputs[0].shape[axis] for axis in node.inputs[2].ints() or ()] == [rows]
+        for node in post_order([part.node], lambda node: [x.node for x in node.inputs])
+    )
 
 
 @describes("GatherNd", "any axis of the result")
@@ -62,7 +82,8 @@ def _one_hot(node: Node) -> Rule:
             return tile.apply()
         builder, (indices, _, on, off) = tile.builder, tile.operands
         indices = builder.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
-        hot = builder.map("Equal", builder.cast(indices, INT64), builder.cast(tile.positions(axis), INT64))
+        dtype = indices.dtype if builder.is_compiled else INT64  # XLA's class numbers wrap in a narrow type
+        hot = builder.map("Equal", builder.cast(indices, dtype), builder.cast(tile.positions(axis), dtype))
         return builder.select(hot, on, off)
 
     return Rule(Kind.MOVE, [result[:axis] + result[axis + 1 :]], [result], rebuild=rebuild)

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 from tf_xopt.graph.ir import Node, Value
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.types import INT64
+from tf_xopt.rules.bounds import zeros_or_error
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, broadcast_labels, describes
 from tf_xopt.rules.slicing import stepping
 
@@ -108,6 +111,18 @@ def _set_diagonal(node: Node) -> Rule | None:
     return Rule(Kind.MOVE, [labels, along], [labels], rebuild=rebuild)
 
 
+def _within(builder: Builder, width: Value, a: Value, b: Value, extent: int) -> Value:
+    """a - b <= width, for positions `a` on an axis of this extent. A negative width has no limit."""
+    width, most = builder.cast(width, INT64), builder.constant(extent, INT64)
+    is_valid = builder.map("LessEqual", width, most)
+    if not builder.is_compiled and not is_valid.contents:
+        width = builder.map(
+            "AddV2", width, zeros_or_error(builder, width, is_valid, "band wider than matrix")
+        )
+    reach = builder.select(builder.map("Less", width, 0), most, builder.map("Minimum", width, most))
+    return builder.map("LessEqual", builder.map("Sub", a, builder.cast(reach, a.dtype)), b)
+
+
 @describes("MatrixBandPart", "any axis")
 def _band_part(node: Node) -> Rule:
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
@@ -115,12 +130,11 @@ def _band_part(node: Node) -> Rule:
             return tile.apply()
         builder, (x, below, above) = tile.builder, tile.operands
         rows, columns = tile.positions(-2), tile.positions(-1)
-
-        def within(width: Value, a: Value, b: Value) -> Value:
-            near = builder.map("LessEqual", builder.map("Sub", a, b), builder.cast(width, a.dtype))
-            return builder.map("LogicalOr", near, builder.map("Less", width, 0))
-
-        inside = builder.map("LogicalAnd", within(below, rows, columns), within(above, columns, rows))
-        return builder.select(inside, x, 0)
+        height, length = node.output.shape[-2:]
+        inside = [
+            _within(builder, below, rows, columns, height),
+            _within(builder, above, columns, rows, length),
+        ]
+        return builder.select(builder.fold("LogicalAnd", inside), x, 0)
 
     return Rule(Kind.MOVE, [axes(node.output)], [axes(node.output)], rebuild=rebuild)

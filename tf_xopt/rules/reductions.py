@@ -54,7 +54,9 @@ def _top_k(node: Node) -> Rule:
     k = node.output.shape[-1]
     is_sort = 4 * k > x.shape[-1]
     effort = 40 * k.bit_length() if is_sort else 30
-    return Rule(Kind.OTHER, [kept if is_sort else axes(x)], [kept, kept], x.size, effort, combiners.TopK())
+    # The ordinary kernel rejects a row that is too long for the index type, but would take its tiles.
+    is_whole = is_sort or not node.outputs[1].dtype.can_index(x.shape[-1] + 1)
+    return Rule(Kind.OTHER, [kept if is_whole else axes(x)], [kept, kept], x.size, effort, combiners.TopK())
 
 
 @describes("Cumsum Cumprod CumulativeLogsumexp", "any axis but the scanned one")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tf_xopt.graph.extents import Extent, has_extents
+from tf_xopt.graph.extents import Extent, fits_int32, has_extents
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, INT64, DType, Shape, TensorType
@@ -70,7 +70,7 @@ class Tile:
     def positions(self, axis: int) -> Value:
         """Each element's index on one axis of the whole result, shaped to broadcast."""
         shape, window = self.node.output.shape, self.window(axis)
-        dtype = index_type(max(shape))
+        dtype = index_type(*shape)
         listed = self.builder.iota(shape[axis], dtype) if window is None else window.positions(self.builder)
         return self.builder.along(self.builder.cast(listed, dtype), axis % len(shape), len(shape))
 
@@ -86,14 +86,15 @@ class Tile:
         return [built] if isinstance(built, Value) else built
 
 
-def index_type(extent: int) -> DType:
-    return INT32 if extent < 2**31 else INT64
+def index_type(*extents: int) -> DType:
+    return INT32 if all(map(fits_int32, extents)) else INT64
 
 
 class Combiner:
     """Reduces along an index one tile at a time, by way of a running state."""
 
     starts_at_zero = False  # if not, the first tile's state starts it
+    drifts = False  # whether each merge rounds a running total; if so, `merge` takes states of any precision
     effort = 1  # the time to merge states, against copying them
 
     def least_tile(self, node: Node) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.types import INT64
+from tf_xopt.rules.bounds import is_below, zeros_or_error
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, describes
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -65,13 +66,13 @@ def spelled_out(
         gradient = builder.map("Sub", softmax, labels)
     else:
         labels = builder.along(inputs[1], 0, 2)
+        is_valid = is_below(builder, labels, shifted.shape[last])
+        if not builder.is_compiled:  # the ordinary CPU kernel raises, where XLA gives NaN
+            labels = builder.map(
+                "AddV2", labels, zeros_or_error(builder, labels, is_valid, "label out of range")
+            )
         is_label = is_at(builder, shifted, labels, last)
         picked = builder.reduce("Sum", builder.select(is_label, shifted, 0), [last], keep_dims=True)
-        is_valid = builder.map(
-            "LogicalAnd",
-            builder.map("GreaterEqual", labels, 0),
-            builder.map("Less", labels, shifted.shape[last]),
-        )
         loss = builder.select(is_valid, builder.map("Sub", builder.map("Log", total), picked), float("nan"))
         gradient = builder.map("Sub", softmax, builder.cast(is_label, shifted.dtype))
         gradient = builder.select(is_valid, gradient, float("nan"))

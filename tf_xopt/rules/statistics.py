@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tf_xopt.graph.ir import INTERNAL, Node, Value
 from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.types import INT64
 from tf_xopt.rules.combiners import State, reduced_axes
 from tf_xopt.rules.reductions import reduction
 from tf_xopt.rules.rule import Combiner, Kind, Rule, Tile, describes
@@ -18,6 +19,8 @@ def finite_or_zero(builder: Builder, x: Value) -> Value:
 
 
 class _RunningExpSum(Combiner):
+    drifts = True
+
     def partial(self, tile: Tile) -> State:
         builder, x, axes = tile.builder, tile.operands[0], reduced_axes(tile.node)
         top = builder.reduce("Max", x, axes, keep_dims=True)
@@ -37,18 +40,21 @@ class _RunningExpSum(Combiner):
 class _RunningSpread(Combiner):
     """The pairwise update of Chan, Golub and LeVeque."""
 
+    drifts = True
+
     def partial(self, tile: Tile) -> State:
         builder, x, axes = tile.builder, tile.operands[0], reduced_axes(tile.node)
         mean = builder.reduce("Mean", x, axes, keep_dims=True)
         spread = builder.reduce(
             "Sum", builder.map("Square", builder.map("Sub", x, mean)), axes, keep_dims=True
         )
-        return [spread, mean, builder.constant(x.size // mean.size, x.dtype)]
+        return [spread, mean, builder.constant(x.size // mean.size, INT64)]
 
     def merge(self, builder: Builder, node: Node, old: State, new: State) -> list[Value]:
         count, step = builder.map("AddV2", old[2], new[2]), builder.map("Sub", new[1], old[1])
-        shift = builder.map("Mul", step, builder.map("RealDiv", new[2], count))
-        between = builder.fold("Mul", [step, shift, old[2]])
+        before, added, total = (builder.cast(n, step.dtype) for n in (old[2], new[2], count))
+        shift = builder.map("Mul", step, builder.map("RealDiv", added, total))
+        between = builder.fold("Mul", [step, shift, before])
         return [builder.fold("AddV2", [old[0], new[0], between]), builder.map("AddV2", old[1], shift), count]
 
 

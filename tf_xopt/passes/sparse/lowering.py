@@ -91,6 +91,8 @@ def slot_by_slot(lists: Lists, old: Node, node: Node) -> Results:
         return _over_items(lists, made, slots)
     if any(value.is_static for value in node.outputs) or not _keeps_rows(made, given, slots.count):
         return None
+    if node.op == "Reshape" and (operands[1].ints() or [0])[0] != -1:  # a fixed size is not the list's length
+        return None
     results = [Listed(slots, value, positions_in=first.positions_in) for value in made.outputs]
     if node.op in ("Slice", "StridedSlice") and (selection := slice_ranges(made)):
         index: Any = (slice(None), *np.ix_(*selection[0][1:]))
@@ -114,7 +116,9 @@ def _keeps_rows(made: Node, given: Sequence[Listed | None], count: int) -> bool:
     rule = rule_for(made)
     if rule is None:
         is_scalar = all(listed or x.size == 1 for listed, x in zip(given, made.inputs))
-        return is_scalar and made.op in _ON_EACH_ITEM | {"Reshape", "Squeeze", "ExpandDims"}
+        is_aligned = all(listed.data.rank == made.output.rank for listed in given if listed)
+        is_reshape = made.op in ("Reshape", "Squeeze", "ExpandDims")
+        return is_scalar and (is_reshape or (is_aligned and made.op in _ON_EACH_ITEM))
     label = rule.results[0][0]
     is_uniform = rule.kind not in (Kind.MOVE, Kind.OTHER, Kind.BROADCAST) or made.op in _SAME_FOR_EVERY_ROW
     terms = [*rule.operands, *[()] * len(given)]
@@ -297,7 +301,7 @@ def _fill_empty_rows(lists: Lists, old: Node, node: Node) -> Results:
     shape, default, both = node.inputs[2].ints(), node.inputs[3], lists.aligned(*node.inputs[:2])
     if not both or not shape or 0 in shape or shape[0] > _MOST_SLOTS or any(x.positions_in for x in both):
         return None
-    (indices, values), rows, key = both, shape[0], (node.inputs[0], tuple(shape))
+    (indices, values), rows = both, shape[0]
     slots, bounds = indices.slots, np.array([shape])
     if _is_grid(indices, shape):  # an empty row's first slot is free, and has the right index
         mask = lists.reshape(slots.mask, (rows, slots.count // rows))
@@ -320,7 +324,7 @@ def _fill_empty_rows(lists: Lists, old: Node, node: Node) -> Results:
             lists.concat([indices.data, firsts], 0),
             lists.concat([values.data, lists.broadcast(default, [rows])], 0),
         ]
-    filled = lists.shared.setdefault(key, filled)
+    filled = lists.shared.setdefault((node.inputs[0], slots, tuple(shape)), filled)
     pattern = indices.pattern if filled.is_ordered else None
     return [
         Listed(filled, data[0], pattern, bounds, is_row=True),
@@ -364,11 +368,18 @@ def _segments(lists: Lists, old: Node, node: Node) -> Results:
     rows = (node.inputs[3].ints() or [0])[0] if is_counted else _most_rows(ids, node.inputs[is_sparse + 1])
     if items is None or items.positions_in or not 0 < rows <= _MOST_SLOTS:
         return None
-    slots, dtype = ids.slots, items.data.dtype.accumulator
+    slots = ids.slots
     is_regular = ids.pattern is not None and np.array_equal(
         ids.pattern, np.arange(rows).repeat(slots.count // rows)
     )
     segments = ids.data if is_regular else lists.within(slots, ids.data, [rows], "a segment id")
+    if slots.is_prefix and slots.count > 1 and not is_regular:
+        in_order = lists.masked(slots, segments, rows)
+        pairs = (lists.slice_axis(in_order, 0, start, slots.count - 1) for start in (0, 1))
+        wrong = lists.reduce("Any", lists.map("Greater", *pairs), [0])
+        lists.require_not(wrong, f"the segment ids of {node.origin.name} are not increasing")
+    # A scatter adds its terms one after another, so a long segment would drift, or stall at 2²⁴.
+    dtype = items.data.dtype.accumulator if is_regular else items.data.dtype.wider
 
     def summed(data: Value) -> Value:
         data = lists.masked(slots, lists.cast(data, dtype))

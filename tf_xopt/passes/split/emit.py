@@ -20,6 +20,9 @@ from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.passes.split.tasks import ROOT
 from tf_xopt.passes.split.tiles import Result, Trip
 
+# A float32 total of this many like terms, added one by one, is off by about one part in 100,000.
+_MOST_NARROW_TRIPS = 1024
+
 
 @dataclass
 class Schedule:
@@ -56,17 +59,24 @@ def _blank(builder: Builder, zero: Value, type: TensorType) -> Value:
 
 
 class _Reduction(_Collector):
-    def __init__(self, node: Node, result: Result, types: list[TensorType], has_remainder: bool) -> None:
+    def __init__(self, node: Node, result: Result, types: list[TensorType], schedule: Schedule) -> None:
         assert result.sink.rule.combiner is not None
         self._node, self._combiner, self._types = node, result.sink.rule.combiner, types
-        self._is_started = has_remainder or self._combiner.starts_at_zero
+        self._is_started = schedule.remainder > 0 or self._combiner.starts_at_zero
+        # A half-precision result is added up in float32 as it is.
+        if self._combiner.drifts and schedule.trips > _MOST_NARROW_TRIPS and not node.output.dtype.is_half:
+            self._types = [type._replace(dtype=type.dtype.wider) for type in types]
+
+    def _as_state(self, builder: Builder, partial: Sequence[Value]) -> list[Value]:
+        return [builder.cast(value, type.dtype) for value, type in zip(partial, self._types)]
 
     def start(self, builder: Builder, zero: Value, first: Sequence[Value] | None) -> list[Value]:
-        return list(first or (_blank(builder, zero, type) for type in self._types))
+        return self._as_state(builder, first or [_blank(builder, zero, type) for type in self._types])
 
     def step(
         self, builder: Builder, state: list[Value], new: list[Value], trip: Value, unit: Value
     ) -> list[Value]:
+        new = self._as_state(builder, new)
         merged = self._combiner.merge(builder, self._node, state, new)
         if self._is_started:
             return merged
@@ -195,9 +205,7 @@ def _collectors(schedule: Schedule, is_compiled: bool) -> tuple[list[_Collector]
     for result, outputs in zip(schedule.results, _grouped(schedule.trip.graph.outputs, schedule.trip.widths)):
         sink = result.sink
         if sink.is_reducing:
-            collectors.append(
-                _Reduction(sink.node, result, [v.type for v in outputs], schedule.remainder > 0)
-            )
+            collectors.append(_Reduction(sink.node, result, [v.type for v in outputs], schedule))
             widths.append(len(outputs))
             continue
         for value in result.values:

@@ -19,6 +19,7 @@ from tf_xopt.rules import rule_for
 _LEAST_GROUP = 16
 _LARGEST_GROUP = 32  # XLA makes a longer reduction in two steps, and stores the first
 _LEAST_ELEMENTS = 2**16
+_MOST_GROUPS = 2**24  # their numbers are sorted as float32, the one type with a fast kernel
 
 
 def in_two_levels(graph: Graph, context: Context) -> Graph:
@@ -55,7 +56,8 @@ def _group_size(node: Node) -> int | None:
     if x.dtype not in ("float32", "float64") or ideal < _LEAST_GROUP or not _LEAST_ELEMENTS <= x.size < 2**31:
         return None
     sizes = range(_LEAST_GROUP, _LARGEST_GROUP + 1)
-    return min(sizes, key=lambda size: (length % size > 0, abs(size - ideal)))
+    group = min(sizes, key=lambda size: (length % size > 0, abs(size - ideal)))
+    return group if length // group <= _MOST_GROUPS else None
 
 
 def _select(builder: Builder, x: Value, k: int, group: int) -> tuple[Value, Value]:
