@@ -6,14 +6,14 @@ their sum is written and read again.
 
 from __future__ import annotations
 
-from tf_xopt.cost.storage import behind_aliases, sums_along_rows
+from tf_xopt.cost.storage import behind_aliases
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.context import Context
 from tf_xopt.rules import Kind, kind_of, rule_for
-from tf_xopt.rules.rule import Labels
+from tf_xopt.rules.rule import Label, Labels
 
 _LEAST_COLUMNS = 1024
 _MOST_BLOCKS, _LEAST_BLOCKS = 8, 3
@@ -44,13 +44,16 @@ def _recipe(tile: Graph, node: Node) -> list[Value]:
     matrix, vector = node.inputs
     if matrix.rank != 2 or matrix.dtype not in ("float32", "float64") or has_extents(matrix.shape):
         return []
-    rows, columns = matrix.shape
-    is_plain = (node.output.size, vector.size, rule.flops) == (rows, columns, 2 * matrix.size)
-    if not (is_plain and sums_along_rows(node, 0) and rows > 1 and columns >= _LEAST_COLUMNS):
+    columns = matrix.shape[1]
+    row, column = rule.operands[0]
+    is_plain = _indices(vector, rule.operands[1]) == [column] and _indices(node.output, rule.results[0]) == [
+        row
+    ]
+    if not (is_plain and row != column and columns >= _LEAST_COLUMNS):
         return []
 
     def sources(value: Value) -> list[Value]:
-        return [x for x in value.node.inputs if x.size == matrix.size]
+        return [x for x in value.node.inputs if x.type.shape == matrix.shape]
 
     steps = post_order([matrix], sources)
     readers = {node, *(value.node for value in steps)}
@@ -61,6 +64,10 @@ def _recipe(tile: Graph, node: Node) -> list[Value]:
         for value in steps
     )
     return steps if is_own and len(steps) * _LEAST_BLOCKS <= _MOST_OPS else []
+
+
+def _indices(value: Value, labels: Labels) -> list[Label | None]:
+    return [label for label, n in zip(labels, value.shape) if n != 1]
 
 
 def _folded(rewriter: Rewriter, steps: list[Value], vector: Value) -> Value:
