@@ -27,7 +27,7 @@ def simpler(builder: Builder, node: Node, inputs: list[Value]) -> Replacement:
         )
         return None if is_transfer or forgets_shape else inputs
     if node.op == "EnsureShape":
-        return inputs if inputs[0].is_static else None
+        return inputs if inputs[0].is_static and inputs[0].shape == node.output.type.shape else None
     if node.op in _IDENTITIES and rule_for(node):
         for identity in _IDENTITIES[node.op]:
             replacement = identity(builder, node, inputs)

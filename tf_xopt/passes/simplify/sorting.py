@@ -21,6 +21,12 @@ def shorten_sorts(graph: Graph, context: Context) -> Graph:
     if not any(node.op == "TopKV2" for node in graph.nodes):
         return graph
     slices = {node: found for node in graph.nodes if (found := _path_from_sort(node))}
+    for node, (path, ranges) in list(slices.items()):
+        if not context.options.fast_math and (reason := _why_nan_would_move(path, ranges, context)):
+            context.left_alone(
+                f"sorted all of {path[0][0].describe()}: {reason}, so that needs fast_math", node
+            )
+            del slices[node]
     reached = {step[0].node for path, _ in slices.values() for step in path} | slices.keys()
     outputs = set(graph.outputs)
     # While anything needs the whole order, slicing it is cheaper than selecting again.
@@ -42,7 +48,7 @@ def shorten_sorts(graph: Graph, context: Context) -> Graph:
         (first, _), (last, axis) = path[0], path[-1]
         length, wanted = last.shape[axis], ranges[axis]
         low, high = sorted((wanted[0], wanted[-1]))
-        from_the_end = length - low < high + 1 and first.node.inputs[0].shape[-1] == length
+        from_the_end = _is_from_the_end(path, ranges)
         k, skipped = (length - low, low) if from_the_end else (high + 1, 0)
         rewriter.stand_for(node, [value.node for value, _ in path])
         part = _select(rewriter, first.node, k, from_the_end)[first.index]
@@ -55,6 +61,22 @@ def shorten_sorts(graph: Graph, context: Context) -> Graph:
         return rewriter.reshape(take_ranges(rewriter, part, ranges), node.output.shape)
 
     return rewriter.run(visit)
+
+
+def _is_from_the_end(path: list[Step], ranges: list[range]) -> bool:
+    """Whether the slice lies nearer to the end of a complete sort than to its start."""
+    sort, wanted = path[0][0], ranges[path[-1][1]]
+    return sort.shape[-1] == sort.node.inputs[0].shape[-1] and wanted[0] + wanted[-1] >= sort.shape[-1]
+
+
+def _why_nan_would_move(path: list[Step], ranges: list[range], context: Context) -> str | None:
+    if not path[0][0].node.inputs[0].dtype.is_float:
+        return None
+    if not context.target.is_compiled:  # its comparison is not an order, so each algorithm has its own result
+        return "the ordinary kernel places NaN differently when it selects"
+    if _is_from_the_end(path, ranges):  # XLA orders NaN by its sign, and folds -(x·c) into x·(-c)
+        return "selecting from the far end negates the values, which can move NaN"
+    return None
 
 
 def _select(rewriter: Rewriter, sort: Node, k: int, from_the_end: bool) -> list[Value]:

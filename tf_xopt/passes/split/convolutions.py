@@ -11,7 +11,7 @@ from tf_xopt.cost.work import forward_form_bytes
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import INT32, TensorType
+from tf_xopt.graph.types import BOOL, INT32, TensorType
 
 
 def with_forward_convolutions(tile: Graph, ceiling: float) -> Graph:
@@ -43,6 +43,16 @@ def _kernel_gradient(builder: Builder, node: Node, image: Value, gradient: Value
 
 
 def _image_gradient(builder: Builder, node: Node, kernel: Value, gradient: Value) -> Value:
+    """An infinite or NaN weight would also meet the inserted zeros, so it marks what it reaches instead."""
+    is_finite = builder.map("IsFinite", kernel, dtype=BOOL)
+    result = _transposed(builder, node, builder.select(is_finite, kernel, 0), gradient)
+    marks = builder.map("LogicalNot", builder.reduce("All", is_finite, [3], keep_dims=True))
+    ones = builder.broadcast(builder.constant(1, kernel.dtype), (1, *gradient.shape[1:3], 1))
+    reached = _transposed(builder, node, builder.cast(marks, kernel.dtype), ones)
+    return builder.select(builder.map("Less", reached, 0.5), result, float("nan"))
+
+
+def _transposed(builder: Builder, node: Node, kernel: Value, gradient: Value) -> Value:
     """The mirrored kernel slides over the gradient, which has zeros where a stride skipped."""
     image, spread = node.output, gradient
     for axis in (1, 2):
@@ -55,7 +65,8 @@ def _image_gradient(builder: Builder, node: Node, kernel: Value, gradient: Value
         spread = _window(builder, spread, axis, padding - span, image.shape[axis] + span)
     mirrored = builder.add("ReverseV2", [kernel, builder.ints([0, 1])], [kernel.type]).output
     operands = spread, builder.transpose(mirrored, [0, 1, 3, 2])
-    return _convolution(builder, operands, image.shape, (1, 1, 1, 1), node.attrs["dilations"])
+    shape = (gradient.shape[0], *image.shape[1:])
+    return _convolution(builder, operands, shape, (1, 1, 1, 1), node.attrs["dilations"])
 
 
 def _reach(node: Node, axis: int, image: Value, kernel: Value, gradient: Value) -> tuple[int, int]:
