@@ -6,7 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, kernel_arguments, kernel_product
+from comparison import assert_computes
+from harness import kernel_arguments, kernel_product
 
 from tf_xopt.sizes import parse_size
 
@@ -36,7 +37,8 @@ def test_a_linked_program_gives_the_right_numbers(save, xopt, tmp_path):
     subprocess.run(build, cwd=tmp_path, env={**os.environ, "CXXFLAGS": "-O0"}, check=True)
     got = np.array(subprocess.check_output([tmp_path / "program"]).split(), np.float32).reshape(1000, 1)
     x = (np.arange(3000, dtype=np.float32) / 3000).reshape(1000, 3)
-    assert_close(got, kernel_product(x, *kernel_arguments()[1:])[:, :1])
+    _, y, v = kernel_arguments()
+    assert_computes(got, kernel_product, x, y, v[:, :1])
 
 
 def test_the_compiler_s_input_and_what_cannot_be_compiled(save, xopt, tmp_path):

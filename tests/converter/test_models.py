@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import tensorflow as tf
+from comparison import assert_computes
 from google.protobuf import text_format
 from harness import assert_close, kernel_arguments, kernel_product, normal, op_counts, run_graph_def
 
@@ -41,7 +42,7 @@ def test_every_signature_is_converted_and_the_rest_is_kept(save, xopt, tmp_path,
     loaded.v.assign(2 * V)
     x = normal(777, 3)
     got = [loaded.signatures["serving_default"](x=x)["output_0"], loaded.product(x)]
-    assert_close(got, [2 * kernel_product(x, Y, V)] * 2)
+    assert_computes(got, lambda: [2 * kernel_product(x, Y, V)] * 2)
     assert_close(
         loaded.signatures["described"](x=X),
         {"text": tf.constant("words"), "total": 2 * tf.reduce_sum(WANT)},
@@ -83,7 +84,7 @@ def test_the_result_runs_within_the_limit_without_tf_xopt(tmp_path, xopt):
 def test_a_pinned_input_takes_no_other_shape(save, xopt, tmp_path):
     xopt("convert", save(), tmp_path / "out", FLAGS[0], "--input_shape=x:203x3")
     signature = tf.saved_model.load(str(tmp_path / "out")).signatures["serving_default"]
-    assert_close(signature(x=X)["output_0"], WANT)
+    assert_computes(signature(x=X)["output_0"], kernel_product, X, Y, V)
     with pytest.raises(tf.errors.InvalidArgumentError):
         signature(x=normal(300, 3))
 
@@ -94,8 +95,9 @@ def test_saving_a_module_that_holds_a_wrapped_function(save, jit):
     )
     loaded = tf.saved_model.load(str(path))
     assert loops_in(path)
-    assert_close(
-        [loaded.product(X), loaded.signatures["serving_default"](x=X[:7])["output_0"]], [WANT, WANT[:7]]
+    assert_computes(
+        [loaded.product(X), loaded.signatures["serving_default"](x=X[:7])["output_0"]],
+        lambda: [kernel_product(x, Y, V) for x in (X, X[:7])],
     )
 
 
@@ -139,8 +141,9 @@ def test_a_session_s_model_keeps_its_names_and_tags(old_model, xopt, tmp_path, j
     assert "tiles of" in xopt("convert", old_model, tmp_path / "out", *FLAGS, f"--jit_compile={jit}")
     with tf.Graph().as_default(), v1.Session() as session:
         v1.saved_model.load(session, ["serve", "mine"], str(tmp_path / "out"))
-        assert_close([session.run("y:0", {"x:0": X.numpy()}) for _ in range(2)], [WANT, WANT])
+        got = [session.run("y:0", {"x:0": X.numpy()}) for _ in range(2)]
         session.run("train:0", {"x:0": X.numpy()})
+    assert_computes(got, lambda: [kernel_product(X, Y, V)] * 2)
 
 
 @pytest.mark.parametrize("flags", [[], ["--outputs=y"]])
@@ -166,9 +169,8 @@ def test_a_tfcompile_configuration_cuts_the_graph(xopt, tmp_path):
     assert "tiles of" in xopt(
         "convert", tmp_path / "in", tmp_path / "out", "--config", tmp_path / "config", FLAGS[0]
     )
-    assert_close(
-        run_graph_def(v1.GraphDef.FromString((tmp_path / "out").read_bytes()), {"x:0": X}, ["y:0"]), [WANT]
-    )
+    [got] = run_graph_def(v1.GraphDef.FromString((tmp_path / "out").read_bytes()), {"x:0": X}, ["y:0"])
+    assert_computes(got, kernel_product, X, Y, V)
 
 
 @pytest.mark.parametrize(("step", "message"), [(1, "limit of 1,000,000 nodes"), (0, "'f0' calls itself")])

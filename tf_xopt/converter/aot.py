@@ -29,7 +29,8 @@ from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
 from tf_xopt.sizes import format_size
 
-FILES = frozenset(["build.sh", "model.h", "model.o", "model_constants.o", "model_metadata.o"])
+_FILES = ("build.sh", "model.h", "model.o", "model_metadata.o", "model_constants.o")
+_USAGE = "# Usage: build.sh YOUR_SOURCES... -o PROGRAM"
 _ALWAYS_LINKED = (
     "tensorflow/compiler/tf2xla/xla_compiled_cpu_function.cc", "tensorflow/compiler/tf2xla/allocator.cc",
     "xla/executable_run_options.cc", "xla/backends/cpu/runtime/rng_state_lib.cc",
@@ -100,6 +101,9 @@ def _frozen(model: Model, given: models.Pins, key: str | None) -> Frozen:
     )
     nodes = [node_name(name) for name in outputs.values()]
     if model.is_saved_model:
+        for node in tf.compat.v1.graph_util.extract_sub_graph(graph_def, nodes).node:
+            if node.op == "VarHandleOp" and tf.as_dtype(node.attr["dtype"].type) == tf.string:
+                raise ValueError(f"it needs the asset or text variable {node.name!r}, and XLA has no strings")
         tags = model.meta_graphs[0].meta_info_def.tags
         graph_def = tf_internals.freeze(str(model.file.parent), tags, graph_def, nodes)
     graph_def = tf.compat.v1.graph_util.extract_sub_graph(graph_def, nodes)
@@ -128,6 +132,13 @@ def compiler_input(frozen: Frozen, stage: str) -> str:
         lambda *inputs: tf_internals.call_raw(function, inputs), autograph=False, jit_compile=True
     )
     return str(main.experimental_get_compiler_ir(*specs)(stage))
+
+
+def parts_of(folder: Path) -> list[Path]:
+    """What `build` wrote in a folder, relative to it. The names are common, so its script must be there."""
+    script = folder / "build.sh"
+    is_ours = script.is_file() and _USAGE.encode() in script.read_bytes()
+    return [Path(name) for name in _FILES if is_ours and (folder / name).is_file()]
 
 
 def build(original: Frozen, rewritten: Frozen, folder: Path, cpp_class: str) -> str:
@@ -186,7 +197,7 @@ def _build_script(header: str) -> str:
     sources = "".join(f'  "$runtime/{name}" \\\n' for name in (*_ALWAYS_LINKED, *used))
     flags = shlex.join(flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I"))
     return f"""#!/bin/sh
-# Usage: build.sh YOUR_SOURCES... -o PROGRAM
+{_USAGE}
 # The program loads libtensorflow_framework from $TENSORFLOW when it runs.
 set -e
 here=$(dirname "$0")

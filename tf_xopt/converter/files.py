@@ -7,8 +7,7 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,21 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import message, text_format
 
+from tf_xopt.converter.output import files_in
 from tf_xopt.tf_internals import CompileConfig, SavedModel
 
 GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".prototxt", ".txtpb")
 _MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_SHARDS = "00000-of-00000".replace("0", "[0-9]")
+# What TensorFlow and Keras read in a SavedModel's folder, besides the graph and its assets.
+_PARTS = (
+    "saved_model.cpb", "fingerprint.pb", "keras_metadata.pb", "debug/saved_model_debug_info.pb",
+    "variables/variables.index", f"variables/variables.data-{_SHARDS}",
+    "variables/variables", f"variables/variables-{_SHARDS}",  # the first format of checkpoints
+)  # fmt: skip
+_ASSETS_KEY = "saved_model_assets"  # the collection in which TensorFlow 1 lists them
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
 _KINDS = "a GraphDef, a MetaGraph or a SavedModel"
 
@@ -89,7 +97,9 @@ def read_config(path: Path) -> Any:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.name.lower() in _SAVED_MODEL_FILES)
+    return sorted(
+        path for path in folder.iterdir() if path.name.lower() in _SAVED_MODEL_FILES and not path.is_dir()
+    )
 
 
 def _has_nodes(model: Model) -> bool:
@@ -126,24 +136,61 @@ def _parsed(text: str, proto: Any) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def destination_for(model: Model, path: Path) -> Path:
-    """Where the output goes. Raises ValueError if writing there would lose something."""
-    if model.is_saved_model and path.name.lower() in _SAVED_MODEL_FILES:
+def parts_of(folder: Path, model: Model | None = None) -> list[Path]:
+    """The files that the SavedModel in a folder consists of, relative to it, with its graph first.
+
+    Anything else is the user's: an asset is a part only if the graph names it.
+    """
+    graphs = _model_files(folder) if folder.is_dir() else []
+    assets = _assets(model) if model else []
+    for graph in graphs if model is None else ():
+        with contextlib.suppress(ValueError):  # a damaged graph names none
+            assets += _assets(read(graph))
+    found = [*graphs, *(path for pattern in _PARTS for path in sorted(folder.glob(pattern)))]
+    for asset in (folder / "assets" / name for name in assets):
+        found += [asset / name for name in files_in(asset)] if asset.is_dir() else [asset]
+    names = (path.relative_to(folder) for path in found if path.is_file() or path.is_symlink())
+    return list(dict.fromkeys(names))
+
+
+def _assets(model: Model) -> list[Path]:
+    """Their names within the folder `assets`."""
+    names = [asset.filename for meta in model.meta_graphs for asset in meta.asset_file_def]
+    for meta in (meta for meta in model.meta_graphs if _ASSETS_KEY in meta.collection_def):
+        for packed in meta.collection_def[_ASSETS_KEY].any_list.value:
+            if packed.Unpack(asset := MetaGraphDef().asset_file_def.add()):
+                names.append(asset.filename)
+    return [path for path in map(Path, names) if path.parts and not path.anchor and ".." not in path.parts]
+
+
+def input_files(model: Model) -> set[Path]:
+    """All that the model is read from, with links resolved."""
+    folder = model.file.parent
+    parts = parts_of(folder, model) if model.is_saved_model else []
+    return {path.resolve() for path in (model.file, *(folder / name for name in parts))}
+
+
+def folder_for(model: Model, path: Path) -> Path:
+    """Where a converted SavedModel goes. Raises ValueError if writing there would lose something."""
+    if path.name.lower() in _SAVED_MODEL_FILES:
         path = path.parent
-    source, target = (model.file.parent if model.is_saved_model else model.file).resolve(), path.resolve()
+    source, target = model.file.parent.resolve(), path.resolve()
     if target.is_relative_to(source) or source.is_relative_to(target):
         raise ValueError(
             f"the output {path} would overwrite the input or lie within it; give it another name"
         )
-    if (
-        model.is_saved_model
-        and path.exists()
-        and not (path.is_dir() and (_model_files(path) or not any(path.iterdir())))
-    ):
+    if path.exists() and not (path.is_dir() and (_model_files(path) or not any(path.iterdir()))):
         raise ValueError(f"the output {path} exists and is not a SavedModel, so it is not replaced")
-    if not model.is_saved_model and path.is_dir():
-        raise ValueError(f"the output {path} is a folder; give a file name")
     return path
+
+
+def check_file(path: Path, inputs: Collection[Path]) -> None:
+    """Raises ValueError if writing a file there would lose something. `inputs` are resolved."""
+    if path.resolve() in inputs:
+        raise ValueError(f"the output {path} would overwrite the input; give it another name")
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "a device, a pipe or a socket"
+        raise ValueError(f"the output {path} is {kind}; give a file name")
 
 
 def write(model: Model, path: Path) -> None:
@@ -151,11 +198,7 @@ def write(model: Model, path: Path) -> None:
     suffix = path.suffix.lower()
     is_text = suffix in _TEXT_SUFFIXES or (model.is_text and suffix != ".pb")
     if model.is_saved_model:
-        # The fingerprint would describe the old graph.
-        stale = [*_model_files(model.file.parent), model.file, model.file.with_name("fingerprint.pb")]
-        shutil.copytree(
-            model.file.parent, path, ignore=lambda at, names: [n for n in names if Path(at, n) in stale]
-        )
+        _copy_all_but_the_graph(model, path)
         is_text, path = model.is_text, path / _SAVED_MODEL_FILES[model.is_text]
     proto = model.proto
     path.write_bytes(
@@ -163,21 +206,20 @@ def write(model: Model, path: Path) -> None:
     )
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name to write a file or a folder under. It takes the place of `path` whole, or not at all."""
-    path = path.resolve()
-    try:
-        scratch = tempfile.TemporaryDirectory(dir=path.parent, prefix=".xopt")
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    with scratch as folder:
-        draft, old = Path(folder, f"new{path.suffix}"), Path(folder, "old")
-        yield draft
-        if draft.is_dir() and path.exists():
-            os.replace(path, old)
-        try:
-            os.replace(draft, path)
-        finally:
-            if old.exists() and not path.exists():
-                os.replace(old, path)
+def _copy_all_but_the_graph(model: Model, folder: Path) -> None:
+    source = model.file.parent
+    parts = parts_of(source, model)
+    # These would describe the old graph.
+    stale = {model.file.name, "fingerprint.pb", "saved_model.cpb", *(p.name for p in _model_files(source))}
+    folders = {parent for name in parts for parent in name.parents}
+    folders.update(Path(name) for name in ("variables", "assets") if (source / name).is_dir())
+    for name in folders:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for name in dict.fromkeys((*parts, *files_in(source))):
+        if str(name) in stale or name in folders:
+            continue
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if (source / name).is_file():
+            shutil.copy2(source / name, folder / name)
+        elif (source / name).is_symlink():  # to a folder, which could hold the output, or to nothing
+            (folder / name).symlink_to(os.path.realpath(source / name))

@@ -1,7 +1,8 @@
 """Rewrites the signatures of a MetaGraph, and leaves everything else in it as it is.
 
 Each signature's work becomes a function. Nothing is shared between them, so running one never needs
-another's inputs, an initialiser or a training step.
+another's inputs, an initialiser or a training step. Work is left alone where that would put a stateful op
+in two functions, and a caller could tell.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from tf_xopt.frontends.tuner import tuner_for
 from tf_xopt.graph import attributes
 from tf_xopt.graph.exporter import call_node
 from tf_xopt.graph.importer import Argument, Importer, node_name
-from tf_xopt.graph.ir import CALL_OPS, MUST_COMPILE, Graph
+from tf_xopt.graph.ir import CALL_OPS, MUST_COMPILE, Graph, Node
 from tf_xopt.graph.types import DType, TensorType, refined
 from tf_xopt.options import nearest, overlay
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
+from tf_xopt.rules.state import has_sequence, is_repeatable
 
 _SOURCES = (
     *graph_defs.PLACEHOLDERS,
@@ -67,10 +69,15 @@ def convert(
             continue
         for name in names:
             users[node_name(name)].append((key, name))
-    groups: dict[str, list[str]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for uses in users.values():
-        groups["+".join(dict.fromkeys(key for key, _ in uses))] += dict.fromkeys(name for _, name in uses)
-    return [*reports, *(converter.cone(key, names) for key, names in groups.items())]
+        groups[tuple(dict.fromkeys(key for key, _ in uses))] += dict.fromkeys(name for _, name in uses)
+    for keys, names in groups.items():
+        others = {other: tensors for other, tensors in groups.items() if other != keys}
+        beside = [name for other, tensors in others.items() if set(other) & set(keys) for name in tensors]
+        elsewhere = [name for tensors in others.values() for name in tensors]
+        reports.append(converter.cone("+".join(keys), names, beside, elsewhere))
+    return reports
 
 
 class _Converter:
@@ -163,8 +170,13 @@ class _Converter:
         function.signature.is_stateful = True
         return report
 
-    def cone(self, key: str, outputs: Sequence[str]) -> Report:
-        """Rewrites all that these tensors need, and gives their names to the results."""
+    def cone(
+        self, key: str, outputs: Sequence[str], beside: Sequence[str] = (), elsewhere: Sequence[str] = ()
+    ) -> Report:
+        """Rewrites all that these tensors need, and gives their names to the results.
+
+        Other cones give the tensors `elsewhere`, of which those `beside` are fetched in the same run.
+        """
         names = self._ancestors(outputs)
         sources = {name: type for name in names if self._is_source(name) and (type := self._type_of(name))}
         nodes = [self._nodes[name] for name in names if name not in sources]
@@ -173,6 +185,9 @@ class _Converter:
             return graph_defs.unchanged(key, reason, self._options)
         parameters = [(name, Argument(type)) for name, type in sources.items()]
         graph = self._importer.function_graph(key, nodes, parameters, computed, [], self._options.jit_compile)
+        if shared := self._shared_state(graph, beside, elsewhere):
+            reason = f"{shared.op} {shared.origin.name!r} has state that another signature shares"
+            return graph_defs.unchanged(key, reason, self._options)
         rewritten, report = self._optimize(graph, self._options)
         if rewritten is not None:
             graph_def = self._meta_graph.graph_def
@@ -182,6 +197,21 @@ class _Converter:
             )
             graph_def.node.append(call_node(call, rewritten, list(sources), graph_def.library))
         return report
+
+    def _shared_state(self, graph: Graph, beside: Sequence[str], elsewhere: Sequence[str]) -> Node | None:
+        """An op that would run twice in one run, or start its sequence again, if two cones had a copy."""
+
+        def among(tensors: Sequence[str], nodes: Sequence[Node]) -> list[Node]:
+            names = set(self._ancestors(tensors)) if nodes else set()
+            inlined = tuple(f"{name}/" for name in names if self.is_call(name))
+            return [n for n in nodes if n.origin.name in names or n.origin.name.startswith(inlined)]
+
+        def is_seeded(node: Node) -> bool:
+            nested = (inner for sub in node.subgraphs for g in sub.walk() for inner in g.nodes)
+            return any(has_sequence(n.op, n.attrs) for n in (node, *nested))
+
+        acting = [node for node in graph.nodes if not is_repeatable(node)]
+        return next(iter(among(beside, acting) + among(elsewhere, list(filter(is_seeded, acting)))), None)
 
     def _optimize(self, graph: Graph, options: Options) -> tuple[Graph | None, Report]:
         outcome = pipeline.optimize(graph, options, is_stored=True, tuner=tuner_for(options, graph))

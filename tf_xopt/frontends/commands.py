@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import replace
+from pathlib import Path
 
 from tf_xopt import page
-from tf_xopt.converter import aot, files, models, verify
+from tf_xopt.converter import aot, files, models, output, verify
 from tf_xopt.options import nearest
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
@@ -15,20 +16,28 @@ from tf_xopt.report import Report
 
 def convert(arguments: argparse.Namespace, options: Options) -> None:
     model, pins = files.read(arguments.input), _pins(arguments)
-    destination = files.destination_for(model, arguments.output)
+    path, inputs = arguments.output, _inputs(model, arguments)
+    if model.is_saved_model:
+        path = files.folder_for(model, path)
+    else:
+        files.check_file(path, inputs)
     converted, reports = models.convert(model, pins, options)
     lines = [str(report) for report in reports]
-    with files.replacing(destination) as draft:
+    with (output.drafting if model.is_saved_model else output.replacing)(path) as draft:
         files.write(converted, draft)
         if arguments.verify:
             written = replace(converted, file=draft / model.file.name)
             lines.append(verify.compare(model, written, pins, options.max_unknown_dim))
+        if model.is_saved_model:
+            kept = output.merge(draft, path, files.parts_of(path), files.parts_of(draft, converted), inputs)
+            lines += [f"Kept {path / name}, and left out the input's file of that name." for name in kept]
     print(*lines, sep="\n\n")
 
 
 def explain(arguments: argparse.Namespace, options: Options) -> None:
     model, path = files.read(arguments.input), arguments.output
-    destination = path and files.destination_for(replace(model, proto=None), path)
+    if path:
+        files.check_file(path, _inputs(model, arguments))
     reports = _selected(models.convert(model, _pins(arguments), options)[1], arguments.signature)
     suffix = path.suffix.lower()[1:] if path else ""
     form = arguments.format or (suffix if suffix in ("json", "html") else "text")
@@ -39,8 +48,8 @@ def explain(arguments: argparse.Namespace, options: Options) -> None:
         text = json.dumps(loaded if len(loaded) > 1 else loaded[0], indent=2)
     else:
         text = "\n\n".join(map(str, reports))
-    if destination:
-        with files.replacing(destination) as draft:
+    if path:
+        with output.replacing(path) as draft:
             draft.write_text(f"{text}\n", encoding="utf-8")
     else:
         print(text)
@@ -53,18 +62,26 @@ def tune(arguments: argparse.Namespace, options: Options) -> None:
 def compile_ahead(arguments: argparse.Namespace, options: Options) -> None:
     model, path = files.read(arguments.input), arguments.output
     if arguments.emit != "objects":
-        files.destination_for(replace(model, proto=None), path)
-    elif path.exists() and not (path.is_dir() and {p.name for p in path.iterdir()} <= aot.FILES):
+        files.check_file(path, _inputs(model, arguments))
+    elif path.exists() and not (
+        path.is_dir() and {Path(p.name) for p in path.iterdir()} <= {*aot.parts_of(path)}
+    ):
         raise ValueError(f"the output {path} holds other files, so it is not replaced")
     original, rewritten, report = aot.prepare(model, _pins(arguments), arguments.signature, options)
-    with files.replacing(path) as draft:
-        if arguments.emit != "objects":
+    if arguments.emit != "objects":
+        with output.replacing(path) as draft:
             draft.write_text(aot.compiler_input(rewritten, arguments.emit), encoding="utf-8")
-            lines = [f"Wrote {path}"]
-        else:
+        lines = [f"Wrote {path}"]
+    else:
+        with output.drafting(path) as draft:
             sizes = aot.build(original, rewritten, draft, arguments.cpp_class)
-            lines = [sizes, f'Include "model.h", and build with: {path / "build.sh"} main.cc -o program']
+            output.merge(draft, path, aot.parts_of(path), aot.parts_of(draft))
+        lines = [sizes, f'Include "model.h", and build with: {path / "build.sh"} main.cc -o program']
     print(report, "", *lines, sep="\n")
+
+
+def _inputs(model: files.Model, arguments: argparse.Namespace) -> set[Path]:
+    return files.input_files(model) | ({arguments.config.resolve()} if arguments.config else set())
 
 
 def _selected(reports: list[Report], signature: str | None) -> list[Report]:
