@@ -13,8 +13,8 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context, everywhere
 from tf_xopt.passes.reorder.emit import emit
+from tf_xopt.passes.reorder.evaluation import Evaluation, best_evaluation
 from tf_xopt.passes.reorder.network import Network, is_network_op, is_view, read_network
-from tf_xopt.passes.reorder.search import Order, best_order
 from tf_xopt.report import format_flops
 from tf_xopt.rules import Kind, rule_for
 
@@ -30,11 +30,11 @@ class _Plan:
     network: Network
     opened: frozenset[Node]  # shared nodes that it multiplies out
     written: int  # flops as written
-    order: Order | None  # None to leave it as written
+    evaluation: Evaluation | None  # None to leave it as written
 
     @property
     def flops(self) -> int:
-        return self.order.flops if self.order else self.written
+        return self.evaluation.flops if self.evaluation else self.written
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -46,19 +46,19 @@ def _reorder(graph: Graph, context: Context) -> Graph:
     for _ in range(2):  # opening one shared result can make it worth opening the one before
         if not sum(planner.try_opening(node) for node in graph.nodes):
             break
-    plans = {root: plan for root, plan in planner.plans.items() if plan.order}
+    plans = {root: plan for root, plan in planner.plans.items() if plan.evaluation}
     if not plans:
         return graph
     rewriter = Rewriter(graph)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         plan = plans.get(node)
-        if plan is None or plan.order is None:
+        if plan is None or plan.evaluation is None:
             return None
         count, before, after = len(plan.network.factors), format_flops(plan.written), format_flops(plan.flops)
         context.rewrote(f"reordered {count} factors of {node.output.describe()}: {before} -> {after}", node)
         rewriter.stand_for(node, plan.network.absorbed)
-        return emit(rewriter, plan.network, plan.order)
+        return emit(rewriter, plan.network, plan.evaluation)
 
     return rewriter.run(visit)
 
@@ -88,27 +88,35 @@ class _Planner:
 
     def try_opening(self, shared: Node) -> bool:
         """Multiplies out a shared result in all of its readers, or some, if that lowers the total."""
-        own, readers = self.plans.get(shared), [self.plans[root] for root in self._readers[shared]]
-        if (
-            own is None
-            or not 0 < len(readers) <= _MOST_READERS_ON_TRIAL
-            or not _is_worth_trying(own, readers, self.plans)
+        if shared not in self.plans:
+            return False
+        # A scaling stays where it is while its operand is stored, so the two can only be opened together.
+        scalings = [
+            root
+            for root in self._readers[shared]
+            if root not in self._needed and not _contracts(self.plans[root].network)
+        ]
+        return self._try_together([shared]) or (bool(scalings) and self._try_together([shared, *scalings]))
+
+    def _try_together(self, shared: list[Node]) -> bool:
+        own = [self.plans[node] for node in shared]
+        roots = dict.fromkeys(root for node in shared for root in self._readers[node] if root not in shared)
+        readers = [self.plans[root] for root in roots]
+        if not 0 < len(readers) <= _MOST_READERS_ON_TRIAL or not _is_worth_trying(
+            own[0], readers, self.plans
         ):
             return False
-        trials = [self._plan(old.network.root, old.opened | own.opened | {shared}) for old in readers]
+        opened = frozenset(shared).union(*(plan.opened for plan in own))
+        trials = [self._plan(old.network.root, old.opened | opened) for old in readers]
         gains = [old.flops - new.flops for old, new in zip(readers, trials)]
-        is_gone = shared not in self._needed and all(
-            new.order and shared in new.network.absorbed for new in trials
-        )
         leaves = {factor.value.node for new in trials for factor in new.network.factors}
         if any(leaf in self._members and leaf not in self.plans for leaf in leaves):
             return False
-        if (
-            is_gone
-            and shared not in leaves
-            and sum(gains) + own.flops > sum(gain for gain in gains if gain > 0)
-        ):
-            self._drop(own)
+        reached = {node for new in trials for node in new.network.absorbed}
+        is_gone = self._needed.isdisjoint(shared) and leaves.isdisjoint(shared) and reached.issuperset(shared)
+        if is_gone and sum(gains) + sum(plan.flops for plan in own) > sum(gain for gain in gains if gain > 0):
+            for plan in own:
+                self._drop(plan)
         else:
             trials = [new for new, gain in zip(trials, gains) if gain > 0]
         for plan in trials:
@@ -135,16 +143,8 @@ class _Planner:
         written = sum(rule.flops for rule in map(rule_for, network.absorbed) if rule)
         if not opened and (len(network.absorbed) < 2 or not (_contracts(network) or _sums(network))):
             return _Plan(network, opened, written, None)
-        terms = [frozenset(i for i in factor.indices if i is not None) for factor in network.factors]
-        terms += [frozenset()] * (network.scale != 1)
-        output = frozenset(i for i in network.output if i is not None)
-        most_elements = context.limit / root.output.dtype.size
-        order = best_order(tuple(terms), output, tuple(network.sizes), most_elements)
-        if order.flops > written:
-            order = best_order(tuple(terms), output, tuple(network.sizes), float("inf"))
-        return _Plan(
-            network, opened, written, order if opened or _is_better(network, order, written) else None
-        )
+        best = best_evaluation(network, written, context)
+        return _Plan(network, opened, written, best if opened or _is_better(network, best, written) else None)
 
 
 def _contracts(network: Network) -> bool:
@@ -161,14 +161,20 @@ def _largest_as_written(network: Network) -> int:
     return max((node.output.size for node in made[1:]), default=0)
 
 
-def _is_better(network: Network, order: Order, written: int) -> bool:
-    saves_memory = order.largest < _largest_as_written(network)
+def _is_better(network: Network, evaluation: Evaluation, written: int) -> bool:
+    saves_memory = evaluation.largest < _largest_as_written(network)
     if network.root.output.dtype.is_half:  # the new order runs in float32, which has to be paid for
-        return order.flops < 0.8 * written
+        return evaluation.flops < 0.8 * written
     if not _contracts(network):
         is_product = sum(factor.value.size > 1 for factor in network.factors) > 1
-        return is_product and order.flops <= written and 2 * order.largest < _largest_as_written(network)
-    return order.flops < written or (order.flops == written and saves_memory)
+        return (
+            is_product
+            and evaluation.flops <= written
+            and 2 * evaluation.largest < _largest_as_written(network)
+        )
+    # A matrix product that sums nothing is stored, where the same broadcast multiplication can be fused.
+    can_fuse = not evaluation.summing_flops
+    return evaluation.flops < written or (evaluation.flops == written and (saves_memory or can_fuse))
 
 
 def _is_worth_trying(shared: _Plan, readers: list[_Plan], plans: Container[Node]) -> bool:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from tf_xopt.graph.ir import Value
 from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.passes.reorder.evaluation import Evaluation
 from tf_xopt.passes.reorder.network import Factor, Network
-from tf_xopt.passes.reorder.search import Order, Term
+from tf_xopt.passes.reorder.scaling import Scaled, near_one, product_exponent, unscaled
+from tf_xopt.passes.reorder.search import Term
 
 
 class _Tensor(NamedTuple):
@@ -18,19 +20,50 @@ class _Tensor(NamedTuple):
     indices: list[int]
 
 
-def emit(rewriter: Rewriter, network: Network, order: Order) -> Value:
-    result = network.root.output
-    tensors = [_operand(rewriter, factor, kept) for factor, kept in zip(network.factors, order.terms)]
-    if network.scale != 1:
-        tensors.append(_Tensor(rewriter.constant(network.scale, result.dtype.accumulator), []))
+def emit(rewriter: Rewriter, network: Network, evaluation: Evaluation) -> Value:
+    result, order, divisors = network.root.output, evaluation.written, network.divisors
     wanted = [index for index in network.output if index is not None]
+    leaves = [_operand(rewriter, factor) for factor in network.factors]
+    leaves += [_Tensor(rewriter.constant(c.number, result.dtype.accumulator), []) for c in network.constants]
+    tensors = [_summed(rewriter, leaf, kept) for leaf, kept in zip(leaves, order.terms)]
     for a, b in order.pairs:
-        tensors.append(_contract(rewriter, tensors[a], tensors[b], order.terms[len(tensors)], wanted))
-    value = rewriter.cast(_aligned(rewriter, tensors[-1], network.output), result.dtype)
+        op = "RealDiv" if b in divisors else "Mul"
+        tensors.append(_contract(rewriter, op, tensors[a], tensors[b], order.terms[len(tensors)], wanted))
+    operands = [(tensors[number], number in divisors) for number in evaluation.operands]
+    product = _reassociated(rewriter, operands, evaluation, wanted)
+    value = rewriter.cast(_aligned(rewriter, product, network.output), result.dtype)
     return rewriter.broadcast(value, result.shape)
 
 
-def _operand(rewriter: Rewriter, factor: Factor, kept: Term) -> _Tensor:
+def _reassociated(
+    rewriter: Rewriter, operands: list[tuple[_Tensor, bool]], evaluation: Evaluation, wanted: list[int]
+) -> _Tensor:
+    """Multiplies tensors, or divides by those marked, in the order that the search found."""
+    order = evaluation.searched
+    tensors: list[_Tensor] = []
+    exponents: list[Value | None] = []
+
+    def in_range(number: int, x: Scaled) -> Scaled:
+        return near_one(rewriter, x) if number in evaluation.scaled else Scaled(unscaled(rewriter, x))
+
+    def keep(tensor: _Tensor, exponent: Value | None) -> None:
+        value, exponent = in_range(len(tensors), Scaled(tensor.value, exponent))
+        tensors.append(tensor._replace(value=value))
+        exponents.append(exponent)
+
+    for number, (tensor, is_divisor) in enumerate(operands):
+        x = Scaled(rewriter.cast(tensor.value, evaluation.dtype))
+        if is_divisor:
+            value, exponent = in_range(number, x)
+            x = Scaled(rewriter.map("Reciprocal", value), exponent and rewriter.map("Neg", exponent))
+        keep(_summed(rewriter, tensor._replace(value=x.value), order.terms[number]), x.exponent)
+    for a, b in order.pairs:
+        product = _contract(rewriter, "Mul", tensors[a], tensors[b], order.terms[len(tensors)], wanted)
+        keep(product, product_exponent(rewriter, exponents[a], exponents[b]))
+    return tensors[-1]
+
+
+def _operand(rewriter: Rewriter, factor: Factor) -> _Tensor:
     x = rewriter.values[factor.value]
     x = rewriter.cast(rewriter.reshape(x, [n for n in x.shape if n != 1]), x.dtype.accumulator)
     indices = [index for index in factor.indices if index is not None]
@@ -41,9 +74,7 @@ def _operand(rewriter: Rewriter, factor: Factor, kept: Term) -> _Tensor:
         indices = [*(indices[axis] for axis in others), twice]
     if factor.is_conjugated:
         x = rewriter.map("Conj", x)
-    if factor.is_divisor:
-        x = rewriter.map("Reciprocal", x)
-    return _summed(rewriter, _Tensor(x, indices), kept)
+    return _Tensor(x, indices)
 
 
 def _summed(rewriter: Rewriter, tensor: _Tensor, kept: Term) -> _Tensor:
@@ -58,17 +89,21 @@ def _aligned(rewriter: Rewriter, tensor: _Tensor, indices: Sequence[int | None])
     return rewriter.reshape(moved, [tensor.value.shape[own.index(i)] if i in own else 1 for i in indices])
 
 
-def _contract(rewriter: Rewriter, a: _Tensor, b: _Tensor, kept: Term, wanted: list[int]) -> _Tensor:
+def _contract(rewriter: Rewriter, op: str, a: _Tensor, b: _Tensor, kept: Term, wanted: list[int]) -> _Tensor:
     """`wanted` is the order of the network's result, which the last step tries to meet."""
-    is_last = kept.issubset(wanted)
-    if kept.issuperset((*a.indices, *b.indices)) or set(a.indices) == set(b.indices):
-        if b.value.size > a.value.size:
-            a, b = b, a
-        indices = [*a.indices, *(index for index in b.indices if index not in a.indices)]
-        if is_last and len(indices) > len(a.indices):
+    left, right = set(a.indices), set(b.indices)
+    if op == "RealDiv" or left == right or kept >= left & right:
+        larger, smaller = (b, a) if b.value.size > a.value.size else (a, b)
+        indices = [*larger.indices, *(index for index in smaller.indices if index not in larger.indices)]
+        if len(larger.indices) < len(indices) and set(indices).issubset(wanted):
             indices.sort(key=wanted.index)
         operands = [_aligned(rewriter, t, indices) if t.indices else t.value for t in (a, b)]
-        return _summed(rewriter, _Tensor(rewriter.map("Mul", *operands), indices), kept)
+        return _summed(rewriter, _Tensor(rewriter.map(op, *operands), indices), kept)
+    return _summed(rewriter, _matrix_product(rewriter, a, b, kept | (left ^ right), wanted), kept)
+
+
+def _matrix_product(rewriter: Rewriter, a: _Tensor, b: _Tensor, kept: Term, wanted: list[int]) -> _Tensor:
+    is_last = kept.issubset(wanted)
 
     def own(tensor: _Tensor, other: _Tensor) -> list[int]:
         return [index for index in tensor.indices if index not in other.indices]

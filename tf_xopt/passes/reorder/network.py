@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.extents import Extent
 from tf_xopt.graph.ir import Node, Value
+from tf_xopt.passes.reorder.search import Pair, Term
 from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.linear_algebra import DIAGONAL_MATRICES, DIAGONAL_PARTS
 
@@ -22,16 +25,51 @@ class Factor(NamedTuple):
     is_divisor: bool = False
 
 
+class Constant(NamedTuple):
+    """A sign, a mean's count, or the length of an axis that was broadcast and then summed."""
+
+    number: int
+    is_divisor: bool = False
+
+
 @dataclass
 class Network:
-    """`scale` times the product of the factors, summed over the indices that `output` lacks."""
+    """The product of the factors and constants, summed over the indices that `output` lacks.
+
+    Terms are numbered in order: the factors, the constants, and then the result of each written pair.
+    """
 
     root: Node
     output: Indices = ()
     factors: list[Factor] = field(default_factory=list)
+    constants: list[Constant] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # by index
-    scale: float = 1
     absorbed: dict[Node, None] = field(default_factory=dict)  # the nodes that it stands for
+    written_pairs: list[Pair] = field(default_factory=list)  # what the program multiplies, in its order
+    written_terms: list[Term] = field(default_factory=list)  # the indices with which it uses each term
+
+    @property
+    def leaves(self) -> list[Term]:
+        """The indices of each factor and constant."""
+        return [*(term_of(factor.indices) for factor in self.factors), *[Term()] * len(self.constants)]
+
+    @property
+    def divisors(self) -> frozenset[int]:
+        leaves: list[Factor | Constant] = [*self.factors, *self.constants]
+        return frozenset(number for number, leaf in enumerate(leaves) if leaf.is_divisor)
+
+
+@dataclass(eq=False)
+class _Op:
+    """An absorbed node, in the tree of the expression as it was written."""
+
+    indices: Indices
+    operands: list[_Op | int] = field(default_factory=list)  # a number is a factor's
+    constants: list[Constant] = field(default_factory=list)
+
+
+def term_of(indices: Indices) -> Term:
+    return frozenset(index for index in indices if index is not None)
 
 
 def is_view(node: Node) -> bool:
@@ -50,7 +88,7 @@ def is_network_op(node: Node) -> bool:
     result = node.output
     if not (result.dtype.is_inexact or result.dtype in ("int32", "int64")):
         return False
-    if node.op in ("Mean", "BroadcastTo"):  # these can put a size into the scale, which must be a number
+    if node.op in ("Mean", "BroadcastTo"):  # these can put a size into a constant, which must be a number
         fewer, more = sorted((node.inputs[0].size, result.size))
         if isinstance(more // fewer, Extent):
             return False
@@ -75,9 +113,12 @@ def is_network_op(node: Node) -> bool:
 def read_network(root: Node, may_absorb: Callable[[Node], bool], most_factors: int) -> Network:
     network = Network(root)
     same: DisjointSets[int] = DisjointSets()
+    ops = [_Op(())]  # each before its operands; the first stands for the root's reader
+    summed_by: list[_Op] = []  # by index
 
     def fresh(size: int) -> int | None:
         network.sizes.append(size)
+        summed_by.append(ops[-1])
         return len(network.sizes) - 1 if size != 1 else None
 
     def can_open(factor: Factor) -> bool:
@@ -96,12 +137,15 @@ def read_network(root: Node, may_absorb: Callable[[Node], bool], most_factors: i
         return True
 
     network.output = tuple(map(fresh, root.output.shape))
-    pending = [Factor(root.output, network.output)]
+    pending = [(Factor(root.output, network.output), ops[0])]
     while pending:
-        factor = pending.pop()
+        factor, reader = pending.pop()
         if can_open(factor):
-            pending += reversed(_open(network, factor, fresh))
+            ops.append(_Op(factor.indices, constants=_constants(factor.value.node)))
+            reader.operands.append(ops[-1])
+            pending += [(operand, ops[-1]) for operand in reversed(_open(network, factor, fresh))]
         else:
+            reader.operands.append(len(network.factors))
             network.factors.append(factor)
 
     def merged(indices: Indices) -> Indices:
@@ -111,9 +155,36 @@ def read_network(root: Node, may_absorb: Callable[[Node], bool], most_factors: i
     network.factors = [factor._replace(indices=merged(factor.indices)) for factor in network.factors]
     used = set(network.output).union(*(factor.indices for factor in network.factors))
     for index, size in enumerate(network.sizes):
-        if index not in used and same.find(index) == index:  # a sum over an axis that was only broadcast
-            network.scale *= size
+        if size != 1 and same.find(index) not in used:  # a sum over an axis that was only broadcast
+            used.add(same.find(index))
+            summed_by[index].constants.insert(0, Constant(size))
+    for op in ops:
+        op.indices = merged(op.indices)
+    _record_written_order(network, ops[1:])
     return network
+
+
+def _record_written_order(network: Network, ops: list[_Op]) -> None:
+    network.constants = [constant for op in reversed(ops) for constant in op.constants]
+    terms = network.written_terms = network.leaves
+    constants = itertools.count(len(network.factors))
+    results: dict[_Op, int] = {}
+
+    def multiply(a: int, b: int) -> int:
+        network.written_pairs.append((a, b))
+        terms.append(terms[a] | terms[b])
+        return len(terms) - 1
+
+    for op in reversed(ops):
+        result = functools.reduce(multiply, (results[x] if isinstance(x, _Op) else x for x in op.operands))
+        terms[result] &= term_of(op.indices)
+        results[op] = functools.reduce(multiply, itertools.islice(constants, len(op.constants)), result)
+
+
+def _constants(node: Node) -> list[Constant]:
+    if node.op == "Mean":
+        return [Constant(node.inputs[0].size // node.output.size, is_divisor=True)]
+    return [Constant(-1)] if node.op == "Neg" else []
 
 
 def _operands(node: Node) -> tuple[Value, ...]:
@@ -128,10 +199,6 @@ def _open(network: Network, factor: Factor, fresh: Callable[[int], int | None]) 
     rule = rule_for(node)
     assert rule is not None
     network.absorbed[node] = None
-    if node.op == "Neg":
-        network.scale *= -1
-    elif node.op == "Mean":
-        network.scale /= node.inputs[0].size // node.output.size
     known = {label: index for label, index in zip(rule.results[0], factor.indices) if label is not None}
     factors = []
     for position, (value, labels) in enumerate(zip(node.inputs, rule.operands)):

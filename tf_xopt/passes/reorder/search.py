@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -23,6 +23,7 @@ class Order:
     pairs: tuple[Pair, ...]
     terms: tuple[Term, ...]  # the given ones, less what is summed at once, and then each step's result
     flops: int
+    summing_flops: int  # without the elementwise steps, which mostly fuse with their neighbours
     largest: int  # elements in the largest intermediate
     oversize: int  # elements in the intermediates that are too large to store
 
@@ -47,11 +48,11 @@ def best_order(given: tuple[Term, ...], output: Term, sizes: tuple[int, ...], mo
         numbers = [*line, *range(len(terms), len(terms) + len(path))]
         pairs = [(numbers[a], numbers[b]) for a, b in path]
         pairs = _with_scalars(pairs, _results(terms, pairs, output), scalars, len(terms), sizes)
-        orders.append(_costed(given, _results(terms, pairs, output), pairs, sizes, most_elements))
+        orders.append(costed(given, _results(terms, pairs, output), pairs, sizes, most_elements))
     return min(orders, key=lambda order: order.rank)
 
 
-def _size(term: Term, sizes: Sequence[int]) -> int:
+def size_of(term: Term, sizes: Sequence[int]) -> int:
     return math.prod([sizes[index] for index in term])
 
 
@@ -64,25 +65,33 @@ def _results(terms: Sequence[Term], pairs: Sequence[Pair], output: Term) -> list
     return results
 
 
-def _costed(
+def costed(
     given: Sequence[Term],
-    terms: list[Term],
+    terms: Sequence[Term],
     pairs: Sequence[Pair],
     sizes: Sequence[int],
-    most_elements: float,
+    most_elements: float = math.inf,
+    divisors: Container[int] = (),
 ) -> Order:
-    flops = sum(_size(term, sizes) for term, kept in zip(given, terms) if kept != term)
-    made = [_size(kept, sizes) for term, kept in zip(given, terms) if kept != term]
+    """`terms` and `pairs` are as in `Order`. A step by one of the `divisors` is elementwise."""
+    summing = sum(size_of(term, sizes) for term, kept in zip(given, terms) if kept != term)
+    made = [size_of(kept, sizes) for term, kept in zip(given, terms) if kept != term]
+    elementwise = 0
     for (a, b), result in zip(pairs, terms[len(given) :]):
         both = terms[a] | terms[b]
-        flops += _size(both, sizes) * (1 if both == result else 2)
-        if terms[a] == terms[b] != result:  # emitted as a product and a sum
-            made.append(_size(both, sizes))
-        made.append(_size(result, sizes))
+        # A contraction sums only what both operands have. Any other sum follows it.
+        product = both if terms[a] == terms[b] or b in divisors else result | (terms[a] ^ terms[b])
+        if both == result:
+            elementwise += size_of(both, sizes)
+        else:
+            summing += size_of(both, sizes) * (1 if both == product else 2)
+        if product != result:
+            summing += size_of(product, sizes)
+            made.append(size_of(product, sizes))
+        made.append(size_of(result, sizes))
     made = made[:-1]
-    return Order(
-        tuple(pairs), tuple(terms), flops, max(made, default=0), sum(n for n in made if n > most_elements)
-    )
+    oversize = sum(n for n in made if n > most_elements)
+    return Order(tuple(pairs), tuple(terms), summing + elementwise, summing, max(made, default=0), oversize)
 
 
 def _in_line(terms: Sequence[Term], numbers: list[int]) -> list[int]:
@@ -186,7 +195,7 @@ def _with_scalars(
 
     product = functools.reduce(step, scalars)
     others = [number for number in range(len(terms)) if number not in scalars]
-    smallest = min(reversed(others), key=lambda number: _size(terms[number], sizes), default=None)
+    smallest = min(reversed(others), key=lambda number: size_of(terms[number], sizes), default=None)
     renumbered = {n: step(n, product) if n == smallest else n for n in range(count)}
     for number, (a, b) in enumerate(pairs, count):
         result = step(renumbered[a], renumbered[b])
