@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from harness import check, distances, normal, plan, with_gradients
+from stored_gradients import assert_same_gradients
 
+import tf_xopt
 from tf_xopt.tf_internals import has_xla_kernel
 
 
@@ -115,3 +117,93 @@ def test_float64_needs_fast_math():
 )
 def test_what_is_no_pairwise_squared_distance_is_left_alone(fn, features):
     assert not check(fn, normal(31, features), normal(31, features, seed=1)).messages("distances")
+
+
+def exact_distances(x, y, weights=1):
+    return np.sum(weights * (np.asarray(x, np.float64)[:, None] - np.asarray(y, np.float64)) ** 2, -1)
+
+
+def marked(marks, count=60, features=21):
+    """Points of which a random half hold the first mark in their first coordinate, and so on."""
+    points, rng = normal(count, features).numpy(), np.random.default_rng(0)
+    for coordinate, mark in enumerate(marks):
+        points[rng.random(count) < 0.5, coordinate] = mark
+    return points
+
+
+@pytest.mark.parametrize(
+    "marks", [[-1e9], [-9999], [1.7e9, 1.7e12], [3e38, -1e30, 1e18, 1e9], [np.inf, -1e9, np.nan]], ids=str
+)
+def test_points_that_share_a_huge_coordinate(marks, jit):
+    x = marked(marks)
+    rewritten = plan(distances, x, x, jit_compile=jit)
+    assert rewritten.messages("distances")
+    with np.errstate(over="ignore", invalid="ignore"):
+        exact = exact_distances(x, x).astype(np.float32)
+    np.testing.assert_allclose(rewritten.function(x, x), exact, rtol=1e-6, atol=0)
+
+
+def test_points_one_bit_apart_are_not_equal(jit):
+    x = normal(24, 24).numpy()
+    y = np.where(np.eye(24, dtype=bool), np.nextafter(x, np.float32(np.inf)), x)
+    got = plan(distances, x, y, jit_compile=jit).function(x, y)
+    np.testing.assert_allclose(got, exact_distances(x, y), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", SQUARED)
+def test_every_spelling_is_repaired(name):
+    x = marked([-1e9])
+    x[0] = 0.5  # the weights
+    assert check(SQUARED[name], x, x[:17]).messages("distances")
+
+
+def test_a_tiny_length_scale_magnifies_one_coordinate():
+    def fn(x, scales):
+        return tf.reduce_sum((differences(x, x) / scales) ** 2, -1)
+
+    x, scales = marked([]), np.float32([1e-12, *[1] * 20])
+    x[:, 0] = np.sign(x[:, 0])
+    exact = exact_distances(x, x, np.float64(scales) ** -2)
+    np.testing.assert_allclose(plan(fn, x, scales).function(x, scales), exact, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "mark", "size"), [("float16", 6e4, 1e-2), ("bfloat16", -1e9, 1)])
+def test_marks_in_half_precision(dtype, mark, size):
+    x = tf.cast(marked([mark / size]) * size, dtype)
+    exact = tf.cast(exact_distances(x, x), dtype)
+    got = plan(distances, x, x).function(x, x)
+    np.testing.assert_allclose(tf.cast(got, "float64"), tf.cast(exact, "float64"), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_marked_points_are_repaired_tile_by_tile(axis, jit):
+    def fn(x, y):
+        return tf.reduce_sum(tf.exp(-distances(x, y) / 20), axis)
+
+    x, y = marked([-1e9], 703), marked([-1e9], 901)
+    rewritten = plan(fn, x, y, memory_limit="2MB", jit_compile=jit)
+    assert rewritten.messages("distances") and rewritten.loops
+    exact = np.sum(np.exp(-exact_distances(x, y) / 20), axis)
+    np.testing.assert_allclose(rewritten.function(x, y), exact, rtol=1e-5)
+
+
+def test_marked_points_of_an_unknown_number(jit):
+    def fn(x):
+        return tf.reduce_sum(tf.exp(-distances(x, x) / 20), 1)
+
+    spec, x = tf.TensorSpec([None, 21]), marked([-1e9], 333)
+    concrete = tf.function(fn).get_concrete_function(spec)
+    [source], [result] = ([t.name for t in tensors] for tensors in (concrete.inputs, concrete.outputs))
+    graph_def, report = tf_xopt.optimize_graph_def(
+        concrete.graph.as_graph_def(), [result], max_unknown_dim=1000, memory_limit="2MB", jit_compile=jit
+    )
+    assert "matrix product" in str(report)
+    run = tf.function(
+        lambda x: tf.graph_util.import_graph_def(graph_def, {source: x}, [result]), jit_compile=jit
+    )
+    np.testing.assert_allclose(run(x)[0], np.sum(np.exp(-exact_distances(x, x) / 20), 1), rtol=1e-5)
+
+
+def test_stored_distances_can_be_differentiated():
+    x = marked([-1e9])
+    assert_same_gradients(lambda x, y: tf.exp(-distances(x, y) / 20), (x, x[:17] + 0.5), "distances")

@@ -2,7 +2,8 @@
 
 The right side cancels badly for points that are close together and far from the origin. So it is
 computed in float64, where products of float32 numbers are exact, after moving the origin up to
-the points. `fast_math` takes the bare form in the points' own precision instead.
+the points. Where even that leaves too few bits, as for two points with the same missing-value mark,
+the entry is computed again as written. `fast_math` takes the bare form in the points' own precision.
 """
 
 from __future__ import annotations
@@ -11,13 +12,16 @@ from dataclasses import dataclass
 
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import FLOAT64, Shape
+from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, Shape, TensorType
 from tf_xopt.passes.context import Context
+from tf_xopt.passes.distances.repair import repaired
 from tf_xopt.passes.distances.unrolling import LONGEST_UNROLLED, feature_axis, is_elementwise
 
-# Stands in for an infinite coordinate: its square is a finite float64 and an infinite float32.
-_FAR = 2.0**400
-_EPSILON = 2.0**-52
+# Over d features the product form is off by at most d·2⁻⁵²·(‖x‖² + ‖y‖²), and the written sum by
+# d·2⁻²⁴ of the distance. So a distance above this share of the norms has a quarter of the written error.
+_LEAST_TRUSTED_SHARE = 2.0**-26
+# Odd multipliers with well-mixed bits, as int64.
+_MIXERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 @dataclass
@@ -45,7 +49,7 @@ def use_products(graph: Graph, context: Context) -> Graph:
             found[node] = distance
     if not found:
         return graph
-    rewriter = Rewriter(graph)
+    rewriter = Rewriter(graph, context.target.is_compiled)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         if node not in found:
@@ -115,50 +119,68 @@ def _emit(builder: Rewriter, node: Node, distance: _Distance, is_bare: bool) -> 
 
     def load(old: Value) -> Value:
         value = builder.values[old]
-        return builder.cast(builder.reshape(value, (1,) * (len(shape) - value.rank) + value.shape), dtype)
+        return builder.reshape(value, (1,) * (len(shape) - value.rank) + value.shape)
 
+    is_mean = node.op == "Mean"
+    weight = builder.reshape(builder.constant(1 / shape[axis] if is_mean else 1, dtype), (1,) * len(shape))
+    for factor, power in distance.weights:
+        for _ in range(abs(power)):
+            weight = builder.map("Mul" if power > 0 else "RealDiv", weight, builder.cast(load(factor), dtype))
     x, y = load(distance.x), load(distance.y)
-    if not is_bare:
-        x, y = _moved_near_origin(builder, x, y, axis)
-
-    def weighted(value: Value) -> Value:
-        for weight, power in distance.weights:
-            for _ in range(abs(power)):
-                value = builder.map("Mul" if power > 0 else "RealDiv", value, load(weight))
-        return value
-
-    def per_pair(value: Value, of: Value) -> Value:
-        return builder.reduce("Sum", builder.map("Mul", value, builder.map("Square", of)), [axis])
-
-    weight = weighted(builder.constant(1 / shape[axis] if node.op == "Mean" else 1, dtype))
-    norms = builder.map("AddV2", per_pair(weight, x), per_pair(weight, y))
-    product = _inner_products(builder, builder.map("Mul", x, builder.times(weight, 2)), y, axis)
-    total = builder.map("Sub", norms, product)
     is_signed = any(power % 2 for _, power in distance.weights)
     if is_bare:
-        total = total if is_signed else _clipped(builder, total, "Less", 0)
+        total = _product_form(builder, builder.cast(x, dtype), builder.cast(y, dtype), weight, axis)
+        if not is_signed:  # a select keeps NaN, which Maximum loses under some releases of XLA
+            total = builder.select(builder.map("Less", total, 0), builder.constant(0, dtype), total)
     else:
-        magnitude = builder.map("Abs", weight) if is_signed else weight
-        bound = builder.map("AddV2", per_pair(magnitude, x), per_pair(magnitude, y))
-        # What is left of equal points is rounding noise, and of two equal infinities it should be NaN.
-        noise = builder.times(bound, _EPSILON * max(4, shape[axis] / 8))
-        total = builder.select(
-            builder.map("Less", builder.map("Abs", total), noise), builder.constant(0, dtype), total
-        )
-        total = builder.select(builder.map("Less", product, _FAR**1.75), total, float("nan"))
+        estimate = _estimate(builder, x, y, weight, axis, is_signed)
+        if not distance.weights and not is_mean:  # then float32 takes the very steps that were written
+            weight = builder.cast(weight, FLOAT32)
+        total = repaired(builder, estimate, x, y, weight, axis)
     if node.op == "EuclideanNorm":
         total = builder.map("Sqrt", total)
     return builder.reshape(builder.cast(total, result.dtype), result.shape)
 
 
-def _clipped(builder: Rewriter, x: Value, comparison: str, bound: float) -> Value:
-    """Keeps NaN, which Minimum and Maximum lose under some releases of XLA."""
-    return builder.select(builder.map(comparison, x, bound), builder.constant(bound, x.dtype), x)
+def _product_form(builder: Rewriter, x: Value, y: Value, weight: Value, axis: int) -> Value:
+    product = _inner_products(builder, builder.map("Mul", x, builder.times(weight, 2)), y, axis)
+    return builder.map("Sub", _norms(builder, x, y, weight, axis), product)
+
+
+def _norms(builder: Rewriter, x: Value, y: Value, weight: Value, axis: int) -> Value:
+    """‖x‖² + ‖y‖² for each pair."""
+    squares = (builder.map("Mul", weight, builder.map("Square", points)) for points in (x, y))
+    return builder.fold("AddV2", (builder.reduce("Sum", square, [axis]) for square in squares))
+
+
+def _estimate(builder: Rewriter, x: Value, y: Value, weight: Value, axis: int, is_signed: bool) -> Value:
+    """The distances in float32, with NaN for each that is less accurate than the written sum."""
+    are_equal = builder.map("Equal", _fingerprints(builder, x, axis), _fingerprints(builder, y, axis))
+    x, y = _moved_near_origin(builder, builder.cast(x, FLOAT64), builder.cast(y, FLOAT64), axis)
+    total = _product_form(builder, x, y, weight, axis)
+    norms = _norms(builder, x, y, builder.map("Abs", weight) if is_signed else weight, axis)
+    # This is false for a point that is not finite, so the repair gives it the written infinity or NaN.
+    is_trusted = builder.map("Greater", builder.map("Abs", total), builder.times(norms, _LEAST_TRUSTED_SHARE))
+    # Every tile of a set's distances to itself has equal points, so they must not need the repair.
+    zero_if_finite = builder.map("Sub", norms, norms)
+    estimate = builder.select(is_trusted, total, builder.select(are_equal, zero_if_finite, float("nan")))
+    return builder.cast(estimate, FLOAT32)
+
+
+def _fingerprints(builder: Rewriter, points: Value, axis: int) -> Value:
+    """A 64-bit hash of each point: the sum of a hash of each coordinate's position and bits."""
+    type = TensorType(INT32, points.shape)
+    bits = builder.add("Bitcast", [builder.cast(points, FLOAT32)], [type], type=INT32).output
+    positions = builder.along(builder.iota(points.shape[axis], INT64), axis, points.rank)
+    words = builder.map("AddV2", builder.cast(bits, INT64), builder.times(builder.plus(positions, 1), 2**32))
+    for mixer in _MIXERS:
+        words = builder.times(words, mixer)
+        words = builder.map("BitwiseXor", words, builder.map("RightShift", words, 29))
+    return builder.reduce("Sum", words, [axis])
 
 
 def _moved_near_origin(builder: Rewriter, x: Value, y: Value, axis: int) -> tuple[Value, Value]:
     """Moves the origin to the nearest point of the box around all points, which no outlier can drag away."""
-    x, y = (_clipped(builder, _clipped(builder, v, "Less", -_FAR), "Greater", _FAR) for v in (x, y))
     others = [a for a in range(x.rank) if a != axis]
 
     def bound(reduce: str, join: str) -> Value:
@@ -167,7 +189,7 @@ def _moved_near_origin(builder: Rewriter, x: Value, y: Value, axis: int) -> tupl
     origin = builder.map(
         "Minimum", builder.map("Maximum", bound("Min", "Minimum"), 0), bound("Max", "Maximum")
     )
-    is_usable = builder.map("Less", builder.map("Abs", origin), _FAR)
+    is_usable = builder.map("Less", builder.map("Abs", origin), float("inf"))
     origin = builder.select(is_usable, origin, 0)
     return builder.map("Sub", x, origin), builder.map("Sub", y, origin)
 
