@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -12,9 +14,51 @@ import numpy as np
 import tensorflow as tf
 
 import tf_xopt
-from benchmarks.models import WORKLOADS
+from benchmarks import models
+from benchmarks.catalogue import MB, Program, Workload, broadcast_distances, normal
 
 TYPES = {"f32": "float32", "f64": "float64", "i32": "int32", "i64": "int64", "ui32": "uint32", "i1": "bool"}
+
+SAMPLED_ROWS = 256
+
+
+@dataclass
+class RowWise(Program):
+    """A program whose result has a row for each row of its first argument, so that a few can be checked."""
+
+    magnitude: Callable | None = None  # what each entry's rounding error scales with, if not the entry itself
+
+
+def kernel_product(points, features, dtype):
+    def fn(x, y, v):
+        return tf.exp(-0.5 * broadcast_distances(x, y)) @ v
+
+    arguments = tuple(normal(points, width, dtype=dtype) for width in (features, features, 1))
+    return RowWise(fn, arguments, magnitude=lambda x, y, v: fn(x, y, tf.abs(v)))
+
+
+def row_minimum(points):
+    arguments = normal(points, 3), normal(points, 3)
+    return RowWise(lambda x, y: tf.reduce_min(broadcast_distances(x, y), 1), arguments)
+
+
+# The added ones are too large to run on a CPU.
+WORKLOADS = {
+    **models.WORKLOADS,
+    "kernel_product": Workload(lambda: kernel_product(10**6, 3, np.float32), 100 * MB),
+    "kernel_product_f64": Workload(lambda: kernel_product(10**6, 3, np.float64), 100 * MB),
+    "row_minimum": Workload(lambda: row_minimum(300_000), 100 * MB),
+}
+
+
+def reference(program, rows):
+    """The unrewritten program in float64 on these rows, and the magnitude of each entry."""
+
+    def fn(first, *others):
+        arguments = [tf.cast(x, tf.float64) for x in (tf.gather(first, rows), *others)]
+        return program.fn(*arguments), tf.abs((program.magnitude or program.fn)(*arguments))
+
+    return tf.function(fn, jit_compile=True)
 
 
 def operands(function, arguments):
@@ -42,14 +86,17 @@ def without_copies(module):
     return re.sub(copy, r"stablehlo.reshape \1 : (\2) -> \2", module)
 
 
-def export(name, folder):
-    workload = WORKLOADS[name]
+def export(workload, folder):
     program = workload.build()
     functions = {
         "tf_xopt": tf_xopt.function(program.fn, memory_limit=workload.limit, device="gpu", strict=True)
     }
     if workload.stock_jit:
         functions["stock"] = tf.function(program.fn, jit_compile=True)
+    rows = []
+    if isinstance(program, RowWise):
+        rows = np.linspace(0, len(program.args[0]) - 1, SAMPLED_ROWS).astype(int).tolist()
+        functions["reference"] = reference(program, rows)
     arrays = operands(functions["tf_xopt"], program.args)
     if any(array.dtype == object for array in arrays):
         return
@@ -66,6 +113,7 @@ def export(name, folder):
     manifest = {
         "limit": workload.limit,
         "predicted": functions["tf_xopt"].explain(*program.args).peak_bytes_after,
+        "rows": rows,
         "drawn": {i: [a.shape, a.dtype.name, float(a.mean()), float(a.std())] for i, a in drawn.items()},
         "operands": {engine: positions(module, arrays) for engine, module in modules.items()},
     }
@@ -80,4 +128,4 @@ if __name__ == "__main__":
     if unknown := set(arguments.names) - set(WORKLOADS):
         parser.error(f"no workload is named {min(unknown)}; there are {', '.join(WORKLOADS)}")
     for name in arguments.names or WORKLOADS:
-        export(name, arguments.folder / name)
+        export(WORKLOADS[name], arguments.folder / name)

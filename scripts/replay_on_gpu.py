@@ -7,6 +7,7 @@ temporary memory passes its limit, or its values differ.
 
 import argparse
 import json
+import math
 import os
 import re
 import statistics
@@ -26,6 +27,7 @@ gpu_device_info { threads_per_block_limit:1024 threads_per_warp:32 shared_memory
 platform_name:"CUDA" dnn_version_info{major:9 minor:10} device_description_str:"H100"
 """
 TOLERANCE = 5e-3  # a GPU multiplies float32 matrices with 10 bits of mantissa
+MOST_EPSILONS = 64  # for an entry of a program that has a float64 reference, and no matrix product
 CALLS = 5
 
 
@@ -81,26 +83,43 @@ def difference(got, want):
     return np.max([gap, *(np.mean(a != b) for a, b in zip(got, want) if b.dtype.kind != "f")])
 
 
+def worst_entry(got, want, magnitude):
+    """The largest error of an entry against its own magnitude, in units of its type's epsilon."""
+    return np.max(np.abs(got - want) / np.maximum(magnitude, np.finfo(got.dtype).tiny)) / np.finfo(got.dtype).eps
+
+
 def replay(folder, device, is_imagined):
     """Prints one line, and returns whether all is well."""
     manifest = json.loads((folder / "manifest.json").read_text())
-    arrays, cells, values, is_sound = load_operands(folder, manifest), [], [], True
+    arrays, cells, values, is_sound = load_operands(folder, manifest), [], {}, True
+    capacity = math.inf if is_imagined else (device.memory_stats() or {}).get("bytes_limit", math.inf)
     for engine, positions in manifest["operands"].items():
+        if engine == "reference" and is_imagined:
+            continue
         try:
             executable = compiled((folder / f"{engine}.mlir").read_text(), device, is_imagined)
             size = executable.get_compiled_memory_stats().temp_size_in_bytes
-            cells.append(f"{engine} {size / 1e6:.1f} MB")
-            is_sound &= engine == "stock" or size <= manifest["limit"]
-            if not is_imagined:
-                results, seconds = run(executable, [arrays[str(i)] for i in positions], device)
-                values.append(results)
-                cells[-1] += f", {seconds * 1e3:.3g} ms"
+            cell = f"{engine} {size / 1e6:.1f} MB"
+            is_sound &= engine != "tf_xopt" or size <= manifest["limit"]
+            if size > capacity:
+                cell += ", more than the card has"
+                is_sound &= engine == "stock"
+            elif not is_imagined:
+                values[engine], seconds = run(executable, [arrays[str(i)] for i in positions], device)
+                cell += f", {seconds * 1e3:.4g} ms"
+            cells += [cell] * (engine != "reference")
         except RuntimeError as error:
             cells.append(f"{engine} failed: {str(error).splitlines()[0][:120]}")
             is_sound &= engine == "stock"
+    exact = values.pop("reference", None)
     if len(values) == 2:
-        cells.append(f"difference {difference(*values):.1e}")
-        is_sound &= bool(difference(*values) <= TOLERANCE)
+        gap = difference(values["tf_xopt"], values["stock"])
+        cells.append(f"difference {gap:.1e}")
+        is_sound &= bool(gap <= TOLERANCE)
+    for engine, results in values.items() if exact else ():
+        error = worst_entry(results[0][manifest["rows"]], *exact)
+        cells.append(f"{engine} within {error:.2g} eps of float64")
+        is_sound &= engine == "stock" or bool(error <= MOST_EPSILONS)
     planned = f"limit {manifest['limit'] / 1e6:.0f} MB, predicted {manifest['predicted'] / 1e6:.1f} MB"
     print(f"{folder.name:18} {'ok' if is_sound else 'FAILED':6} {planned} | {' | '.join(cells)}", flush=True)
     return is_sound

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from tf_xopt.cost import storage
+from tf_xopt.cost import partials, storage
 from tf_xopt.cost.target import Target
 from tf_xopt.graph.devices import replica_devices
 from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value
@@ -91,10 +91,14 @@ class Heap:
         """What the back end may do if left to itself: start every op as soon as it can.
 
         Both back ends fuse or skip small ops, so this tries counting them as a step and as none.
+        On a GPU, XLA also runs reductions together if nothing holds them apart.
         """
         if self._expected is None:
-            orders = (self._eager_order(least) for least in (0, self.heavy_from))
-            self._expected = max(map(self.simulate, orders), key=lambda simulation: simulation.peak)
+            runs = [self.simulate(self._eager_order(least)) for least in (0, self.heavy_from)]
+            if self.target.is_xla_on_gpu and (siblings := partials.sibling_bytes(self._nodes, self.target)):
+                for run in runs:
+                    run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
+            self._expected = max(runs, key=lambda simulation: simulation.peak)
         return self._expected
 
     def last_uses(self, order: Sequence[Node]) -> dict[Value, int]:

@@ -1,7 +1,8 @@
 """Which values take memory of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from tf_xopt.cost.partials import is_one_reduction, partial_bytes
 from tf_xopt.cost.target import Target
 from tf_xopt.graph.ir import EXTENTS, PARAMETER, WHILE_OPS, Graph, Node, Value, invariant_operands
 from tf_xopt.rules import Kind, Rule, rule_for
@@ -25,6 +26,9 @@ CHURNED_BYTES, _MOST_HOLES = (2**17, 2**25), 32
 _PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
 # XLA expands these ops into several, and stores this many tensors like the first operand on the way.
 HIDDEN_TENSORS = {"Softmax": 1, "LogSoftmax": 1, DENSE_ENTROPY: 2, SPARSE_ENTROPY: 3}
+# XLA computes these in loops of their own, which nothing is fused into. On a GPU their state is this many
+# tensors like the result.
+_ITERATED = {"Igamma": 17, "Igammac": 17, "Betainc": 8}
 
 # Scratch space on the executor and under XLA, in multiples of the op's largest tensor. Where
 # versions of TensorFlow differ, it is the larger figure.
@@ -39,11 +43,19 @@ def views(graph: Graph, target: Target) -> dict[Value, Sequence[Value]]:
 
     They are aliases and, under XLA, values that are fused into the ops that read them.
     """
+    return views_among(graph.nodes, set(graph.outputs), target)
+
+
+def views_among(
+    nodes: Sequence[Node], outputs: Collection[Value], target: Target
+) -> dict[Value, Sequence[Value]]:
+    """The views if only these nodes run, in this order, and `outputs` must be stored."""
     found: dict[Value, Sequence[Value]] = {}
-    outputs = set(graph.outputs)
+    on_gpu = target.is_xla_on_gpu
     fusing: dict[Value, bool] = {}  # whether everything that reads the value can compute it on the fly
     readers: dict[Value, int] = {}
-    for node in reversed(graph.nodes):
+    kernels: dict[Value, Node | None] = {}  # the op that all of its readers are fused into, if there is one
+    for node in reversed(nodes):
         if node.op in ALIASES:
             found.update((result, (x,)) for result, x in zip(node.outputs, node.inputs))
         elif node.op in WHILE_OPS and node.subgraphs:
@@ -51,29 +63,32 @@ def views(graph: Graph, target: Target) -> dict[Value, Sequence[Value]]:
         if not target.is_compiled:
             continue
         rule = rule_for(node)
-        kind = rule.kind if rule else None
+        kind = rule.kind if rule and not (on_gpu and node.op in _ITERATED) else None
         can_fuse, count = False, 1
+        kernel: Node | None = node
         if node.op in ALIASES and node.op != "XlaOptimizationBarrier":
             result = node.output
             can_fuse, count = fusing.get(result, False) and result not in outputs, readers.get(result, 1)
+            kernel = kernels.get(result)
         elif kind is Kind.ELEMENTWISE or kind is Kind.BROADCAST:
             result, can_fuse = node.output, True
             if (
                 result not in outputs
                 and fusing.get(result)
-                and (readers[result] == 1 or kind is Kind.BROADCAST)
+                and (readers[result] == 1 or kind is Kind.BROADCAST or (on_gpu and kernels[result]))
             ):
                 found[result] = node.inputs
-                count = readers[result]
-        elif kind is Kind.REDUCTION:
+                count, kernel = readers[result], kernels[result]
+        elif is_one_reduction(node):
             can_fuse = target.profile.fuses_reductions
         elif node.op == "Range" and fusing.get(node.output) and node.output not in outputs:
             found[node.output] = ()
         for x in dict.fromkeys(node.inputs):
             # A smaller operand would be computed again for each element that it is broadcast to.
-            is_repeated = can_fuse and kind is not Kind.REDUCTION and x.size < node.output.size
+            is_repeated = can_fuse and not is_one_reduction(node) and x.size < node.output.size
             fusing[x] = fusing.get(x, True) and can_fuse and not is_repeated
             readers[x] = readers.get(x, 0) + count
+            kernels[x] = kernel if kernels.get(x, kernel) is kernel else None
     return found
 
 
@@ -99,6 +114,10 @@ def behind_aliases(value: Value) -> Value:
 
 def scratch_bytes(node: Node, target: Target) -> int:
     """Working memory that an op needs while it runs, beyond its operands and results."""
+    return _workspace_bytes(node, target) + partial_bytes(node, target)
+
+
+def _workspace_bytes(node: Node, target: Target) -> int:
     op = node.op
     if op in FACTORISATIONS:
         return node.inputs[0].nbytes * (1 if op == "Cholesky" else 3)
@@ -107,6 +126,8 @@ def scratch_bytes(node: Node, target: Target) -> int:
     if op in _IMAGE_COPIES and target.profile.name == "cpu":
         largest = max(value.nbytes for value in (*node.inputs, *node.outputs))
         return _IMAGE_COPIES[op][target.is_compiled] * largest
+    if op in _ITERATED and target.is_xla_on_gpu:
+        return _ITERATED[op] * node.output.size * node.output.dtype.accumulator.size
     if op in CONVOLUTIONS:
         return _convolution_bytes(node, target)
     if op in ("Cumsum", "Cumprod", "CumulativeLogsumexp") or "FFT" in op:

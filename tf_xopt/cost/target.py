@@ -76,6 +76,10 @@ class Target:
     def is_xla_on_cpu(self) -> bool:
         return self.is_compiled and self.profile.name == "cpu"
 
+    @property
+    def is_xla_on_gpu(self) -> bool:
+        return self.is_compiled and self.profile.name == "gpu"
+
     def inside(self, node: Node, subgraph: Graph) -> "Target":
         """The target for a nested graph, which may be compiled although its caller is not."""
         must_compile = node.attrs.get(MUST_COMPILE) or subgraph.attrs.get(MUST_COMPILE)

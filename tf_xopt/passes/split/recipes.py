@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tf_xopt.cost import storage
 from tf_xopt.cost.heap import heap_of
+from tf_xopt.cost.partials import partial_bytes
 from tf_xopt.cost.target import Target
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import Graph, Node, Value
@@ -126,7 +127,7 @@ class _Chooser:
 
     def _estimate(self, loop: Loop) -> tuple[LoopModel, float]:
         if loop not in self._models:
-            model = LoopModel(loop, self._grouper.tasks, self._fused, self._target)
+            model = LoopModel(loop, self._grouper.tasks, self._fused, self._target, self._limits.is_cap_exact)
             self._models[loop] = model, model.best(self._limits.tile).seconds
         return self._models[loop]
 
@@ -144,6 +145,8 @@ class _Chooser:
             )
             looped = {node for loop in grouping.loops for node in loop.sinks}
             whole = [n for n in nodes if n not in looped and not grouping.recipes.issuperset(n.outputs)]
+            # A reduction of a fused value still stores its partial results.
+            excess += sum(size for n in whole if (size := partial_bytes(n, self._target)) > limits.cap)
             seconds = stored_seconds(whole, fused, self._target)
             seconds += sum(self._estimate(loop)[1] for loop in grouping.loops) / _WORTHWHILE
             return excess, seconds
@@ -164,10 +167,15 @@ class _Chooser:
     def _group(self, values: list[Value]) -> Grouping:
         recipes: dict[Value, None] = {}
         for value in values:
-            if value.op not in storage.ALIASES or value.node.inputs[0] in recipes:
+            if value.op not in storage.ALIASES or value.node.inputs[0] in recipes or self._overflows(value):
                 recipes[value] = None
                 recipes.update(dict.fromkeys(self._pins.companions.get(value, ())))
         return self._grouper.group(recipes, self._pins.fallbacks, lambda loop: self._estimate(loop)[1])
+
+    def _overflows(self, value: Value) -> bool:
+        """Whether a reader's partial results are too large, so that it needs tiles even of a stored value."""
+        readers = self._pins.graph.consumers[value]
+        return any(partial_bytes(node, self._target) > self._limits.cap for node in readers)
 
     def _recomputed(self, grouping: Grouping) -> list[Value]:
         """Storable values at which the work that several loops repeat ends, smallest first."""

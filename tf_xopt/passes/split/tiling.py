@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from tf_xopt.cost import storage, work
+from tf_xopt.cost import partials, storage, work
 from tf_xopt.cost.target import Target
 from tf_xopt.graph.extents import Extent, derived
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.passes.split.loops import Loop, least_tile
 from tf_xopt.passes.split.tasks import Request, Task, Tasks
+from tf_xopt.rules import Kind
 
 # A nested loop is tried under tiles of this many units, enough for an efficient matrix product.
 _OUTER_TILE = 256
+_LONG_OUTER_TILE = 4096  # and of this many on a GPU, where a fused tile needs them to outlast its launches
 _NESTING_OVERHEAD = 1.25
+_LAUNCHES_OF_A_TRIP = 4  # the cost of going round a loop once, in launches of an op
 # XLA's CPU compiler stores a larger tile that has two readers, where it would fuse a smaller one into both.
 _MOST_SHARED_BYTES, _UNFUSED_OVERHEAD = 2**26, 1.2
 
@@ -41,6 +44,22 @@ class _Bytes:
         return self.scale * fraction**self.power
 
 
+@dataclass
+class _PartialBytes:
+    """What a reduction on one tile of its operand stores between its stages."""
+
+    node: Node
+    operand: Request
+    target: Target
+
+    def at(self, fraction: float) -> float:
+        shape = [
+            max(1, round(fraction * (frame.extent or n))) if frame else n
+            for frame, n in zip(self.operand.cut, self.operand.value.shape)
+        ]
+        return partials.partial_bytes(self.node, self.target, shape)
+
+
 def _bytes_of(request: Request) -> _Bytes:
     return _Bytes(request.value.nbytes * request.share(1), sum(frame is not None for frame in request.cut))
 
@@ -61,10 +80,20 @@ def stored_seconds(nodes: Iterable[Node], fused: Collection[Value], target: Targ
 
 
 class LoopModel:
-    """Estimates for one loop. `fused` holds the values that the back end does not store."""
+    """Estimates for one loop. `fused` holds the values that the back end does not store when they are whole.
 
-    def __init__(self, loop: Loop, tasks: Tasks, fused: Collection[Value], target: Target) -> None:
+    Where fusion can be relied on, only the tiles that are stored bound the tile size, unless the user has
+    put a ceiling on every tensor (`counts_fused`).
+    """
+
+    def __init__(
+        self, loop: Loop, tasks: Tasks, fused: Collection[Value], target: Target, counts_fused: bool = False
+    ) -> None:
         self._loop = loop
+        unstored: Collection[Value] = ()
+        if target.is_xla_on_gpu:
+            fused = _fused_in_trip(loop, tasks, target)
+            unstored = () if counts_fused else fused
         # XLA gives every trip the same buffers, so only the first has to fault in their pages.
         profile = target.profile
         self._first_write = (profile.fresh_byte - profile.streamed_byte) * target.is_compiled
@@ -72,7 +101,8 @@ class LoopModel:
             target, profile=replace(profile, fresh_byte=profile.fresh_byte - self._first_write)
         )
         self._ops: list[tuple[Node, _Bytes, list[_Bytes], list[_Bytes]]] = []
-        self._tiles: list[tuple[_Bytes, bool]] = []  # each with whether a nested loop could cut it further
+        # Each with whether a nested loop could cut it further.
+        self._tiles: list[tuple[_Bytes | _PartialBytes, bool]] = []
         self._state_bytes = 0
         self._inner_states: list[tuple[_Bytes, int]] = []  # what a nested loop would merge, and the effort
         self.reads: set[Value] = set()  # the stored values
@@ -90,9 +120,14 @@ class LoopModel:
             if task.is_reducing and task.rule.combiner:
                 self._state_bytes += task.rule.combiner.effort * sum(value.nbytes for value in node.outputs)
             else:
-                self._tiles += [(_bytes_of(r), _can_nest(r)) for r in results]
+                self._tiles += [(_bytes_of(r), _can_nest(r)) for r in results if r.value not in unstored]
                 if task.rule.combiner and task.rule.reduced and task.node in loop.sinks:
                     self._inner_states += [(_bytes_of(r), task.rule.combiner.effort) for r in results]
+            if target.is_xla_on_gpu and (x := partials.reduced_operand(node)):
+                operand = operands[node.inputs.index(x)]
+                self._tiles.append((_PartialBytes(node, operand, target), _can_nest(operand)))
+                if task.is_reducing and storage.behind_aliases(x) in unstored:
+                    self._tiles += [(_bytes_of(r), True) for r in results]
             share = math.prod(
                 (frame.extent or task.extent(label)) / task.extent(label) for label, frame in task.cuts
             )
@@ -108,8 +143,14 @@ class LoopModel:
                 copied = storage.copied_operands(node)
                 written += [_bytes_of(r) for r in (*operands, *results) if r.value in copied]
             self._ops.append((node, arithmetic, read, written))
+        if target.is_xla_on_gpu:  # the slices that fused tiles are made from may be the largest stored
+            self._tiles += [(size, _can_nest(request)) for request, size in self._copied.items()]
+            # Those that do not shrink with the tile must fit side by side.
+            fixed = [size for size, _ in self._tiles if isinstance(size, _Bytes) and not size.power]
+            self._tiles.append((_Bytes(sum(size.scale for size in fixed), 0), True))
         # The cache's size is given for an op with one large operand and one large result.
         self._crowding = max(1, _most_live_tiles(loop, tasks, fused) / 2)
+        self._launches = _LAUNCHES_OF_A_TRIP + sum(bool(written) for *_, written in self._ops)
         self.least = max(least_tile(sink, loop.units) for sink in loop.sinks.values())
 
     def largest_bytes(self, tile: int) -> float:
@@ -133,7 +174,9 @@ class LoopModel:
         moved = 2 * self._state_bytes + sum(size.at(fraction) for size in self._copied.values())
         inner_trips = self.largest_bytes(tile) / ceiling
         moved += 2 * inner_trips * sum(effort * size.at(fraction) for size, effort in self._inner_states)
-        trip += moved * target.profile.streamed_byte + 4 * work.launch_seconds(target)
+        trip += moved * target.profile.streamed_byte + _LAUNCHES_OF_A_TRIP * work.launch_seconds(target)
+        if target.is_xla_on_gpu:  # where launches weigh enough to count those of a nested loop
+            trip += inner_trips * self._launches * work.launch_seconds(target)
         first = self._first_write * self._crowding * min(self.largest_bytes(tile), ceiling)
         if target.is_xla_on_cpu and min(self.largest_bytes(tile), ceiling) > _MOST_SHARED_BYTES:
             trip *= _UNFUSED_OVERHEAD
@@ -158,7 +201,7 @@ class LoopModel:
         inner = min(ceiling, profile.cache_size)
         nested = [
             Tiling(self.seconds(tile, inner), tile, is_nested=True)
-            for tile in {self.least, max(self.least, _OUTER_TILE if units >= 4 * _OUTER_TILE else 1)}
+            for tile in self._outer_tiles(max((tiling.tile for tiling in flat), default=0))
             if self.largest_bytes(tile) > inner
             and all(can_nest or size.at(tile / units) <= inner for size, can_nest in self._tiles)
         ]
@@ -166,12 +209,38 @@ class LoopModel:
         excess = self.largest_bytes(self.least) / max(ceiling, 1)
         return sorted(flat + nested) or [Tiling(self.seconds(self.least) * 16 * excess, self.least)]
 
+    def _outer_tiles(self, longest_flat: int) -> set[int]:
+        """The tiles under which to try a nested loop."""
+        loop, tiles = self._loop, [_OUTER_TILE]
+        if self._target.is_xla_on_gpu:
+            # With no cache to stay in, nesting only helps a tile that is too thin.
+            if longest_flat >= self._target.profile.alignment:
+                return set()
+            # A nested loop cannot cut an axis that is reduced on the way to the results.
+            if not any(partials.reduced_operand(t.node) for t in loop.tasks if t.node not in loop.sinks):
+                tiles.append(_LONG_OUTER_TILE)
+        return {self.least, *(max(self.least, tile) for tile in tiles if loop.units >= 4 * tile)}
+
+
+def _makers(loop: Loop, tasks: Tasks, task: Task) -> list[Task]:
+    return [loop.computed[request] for request in tasks.operands(task) if request in loop.computed]
+
+
+def _fused_in_trip(loop: Loop, tasks: Tasks, target: Target) -> set[Value]:
+    """A value that is stored when whole, for its several readers, may have only one in this loop."""
+    order = post_order(loop.sinks.values(), functools.partial(_makers, loop, tasks))
+    stored = {value for node in loop.sinks for value in node.outputs}
+    # To merge tiles' results, an op such as ArgMax reduces each tile a second time.
+    stored.update(
+        task.node.inputs[0] for task in order if task.is_reducing and task.rule.kind is not Kind.REDUCTION
+    )
+    views = storage.views_among(list(dict.fromkeys(task.node for task in order)), stored, target)
+    return {value for value in views if storage.behind_aliases(value) in views}
+
 
 def _most_live_tiles(loop: Loop, tasks: Tasks, fused: Collection[Value]) -> float:
     """How much one trip holds at once, in multiples of its largest tile."""
-
-    def makers(task: Task) -> list[Task]:
-        return [loop.computed[request] for request in tasks.operands(task) if request in loop.computed]
+    makers = functools.partial(_makers, loop, tasks)
 
     def size(task: Task) -> float:
         is_stored = not (task.is_reducing or work.is_free(task.node) or task.node.output in fused)

@@ -1,17 +1,22 @@
 """Spells out products with a vector for a GPU: a·v = sum(a * v), and an outer product is a broadcast.
 
 XLA's GPU compiler computes the operand of a sum on the fly, and stores that of a matrix product. In this
-form a kernel matrix times a vector needs neither the matrix nor a loop.
+form a kernel matrix times a vector stores only the sum's partial results, and loops only if those are
+too large.
 """
 
 from __future__ import annotations
 
+from tf_xopt.cost.partials import partial_bytes, reduced_operand
 from tf_xopt.cost.storage import behind_aliases
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context
-from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules import Kind, kind_of, rule_for
+
+# Partial results below this share of the limit are not worth tiling a stored operand for.
+_LEAST_SHARE = 1 / 8
 
 
 def as_sums(graph: Graph, context: Context) -> Graph:
@@ -19,11 +24,23 @@ def as_sums(graph: Graph, context: Context) -> Graph:
     if not (profile.fuses_reductions and context.target.is_compiled):
         return graph
     products = {node for node in graph.nodes if _gains(node, profile.parallel_size)}
-    if not products:
+    # Loops form around values that can be made in tiles. An alias is one, where its operand is not.
+    aliased = {
+        node: x
+        for node in graph.nodes
+        if partial_bytes(node, context.target) > _LEAST_SHARE * context.limit
+        and (x := reduced_operand(node))
+        and kind_of(x.node) is None
+    }
+    if not products and not aliased:
         return graph
     rewriter = Rewriter(graph)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
+        if node in aliased:
+            position = node.inputs.index(aliased[node])
+            alias = rewriter.add("Identity", [inputs[position]], [inputs[position].type]).output
+            return rewriter.copy(node, [*inputs[:position], alias, *inputs[position + 1 :]])
         if node not in products:
             return None
         context.rewrote(f"spelled out {node.output.describe()}, so that XLA can fuse it", node)
@@ -40,7 +57,8 @@ def _gains(node: Node, least_bytes: int) -> bool:
     maker = rule_for(behind_aliases(largest).node)
     labels = [[label for label in term if label is not None] for term in rule.operands]
     return (
-        node.output.dtype in ("float32", "float64")
+        node.output.dtype.is_float
+        and all(x.dtype == node.output.dtype for x in node.inputs)
         and not any(has_extents(x.shape) for x in node.inputs)
         and all(len(set(term)) == len(term) for term in labels)
         and largest.nbytes > least_bytes
@@ -63,10 +81,12 @@ def _spelled_out(builder: Rewriter, node: Node, inputs: list[Value]) -> Value:
         moved = builder.transpose(
             builder.reshape(x, term.values()), [list(term).index(i) for i in order if i in term]
         )
-        factors.append(builder.reshape(moved, [term.get(i, 1) for i in order]))
+        factor = builder.reshape(moved, [term.get(i, 1) for i in order])
+        factors.append(builder.cast(factor, x.dtype.accumulator))
     summed = [axis for axis, i in enumerate(order) if i not in wanted]
     total, kept = (
         builder.reduce("Sum", builder.map("Mul", *factors), summed),
         [i for i in order if i in wanted],
     )
+    total = builder.cast(total, node.output.dtype)
     return builder.reshape(builder.transpose(total, [kept.index(i) for i in wanted]), node.output.shape)

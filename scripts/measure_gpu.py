@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""Measures the speeds that the GPU profile in tf_xopt/cost/target.py is made of. Needs JAX and a GPU."""
+
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+CALLS = 7
+
+
+def seconds(fn, *arguments):
+    compiled, times = jax.jit(fn), []
+    for _ in range(1 + CALLS):
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(*arguments))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def seconds_each(program, few, many, *arguments):
+    """The time for one more repetition in `program(count)`, which leaves out the cost of the call."""
+    return (seconds(program(many), *arguments) - seconds(program(few), *arguments)) / (many - few)
+
+
+def in_a_row(step):
+    """Each step is a kernel of its own."""
+
+    def program(count):
+        def fn(x):
+            for _ in range(count):
+                x = lax.optimization_barrier(step(x))
+            return x
+
+        return fn
+
+    return program
+
+
+def in_a_loop(step):
+    return lambda count: lambda x: lax.fori_loop(0, count, lambda _, y: step(y), x)
+
+
+def fused_sum(count):
+    """Two operations for each repetition, on a matrix that is never stored."""
+
+    def fn(x):
+        terms = x[:, None] - x[None]
+        for _ in range(count):
+            terms = terms * x[None] + x[:, None]
+        return terms.sum(1)
+
+    return fn
+
+
+def normal(shape, dtype=jnp.float32):
+    return jax.random.normal(jax.random.key(0), shape, dtype) / 100
+
+
+def main():
+    jax.config.update("jax_enable_x64", True)
+    print(jax.devices()[0].device_kind, "with JAX", jax.__version__)
+    for dtype in (jnp.float32, jnp.float64):
+        name, n = dtype.__name__, 8192
+        each = seconds_each(in_a_row(lambda x: x @ x.T), 1, 3, normal((n, n), dtype))
+        print(f"matrix product, {name}: {2 * n**3 / each / 1e12:.0f} Tflop/s")
+        each = seconds_each(fused_sum, 8, 40, normal((4 * n,), dtype))
+        print(f"fused elementwise ops, {name}: {2 * (4 * n) ** 2 / each / 1e12:.0f} Tflop/s")
+    for size in (1, 4, 16, 64, 256, 1024):
+        each = seconds_each(in_a_row(lambda x: x + 1), 20, 120, normal((size * 250_000,)))
+        print(f"reading and writing {size} MB: {each * 1e6:.1f} us, {2 * size / each / 1e6:.2f} TB/s")
+    small = normal((128,))
+    print(f"launch: {seconds_each(in_a_row(jnp.sin), 20, 220, small) * 1e6:.1f} us")
+    for kernels in (1, 4, 16):
+        each = seconds_each(in_a_loop(in_a_row(jnp.sin)(kernels)), 100, 1100, small)
+        print(f"trip of a loop with {kernels} kernels: {each * 1e6:.1f} us")
+
+
+if __name__ == "__main__":
+    main()
