@@ -1,0 +1,15 @@
+"""Random programs, and an oracle that says whether their rewritten forms give the right numbers.
+
+    drawing    picks a program's types, sizes, steps and options from its number
+    builder    writes it a line at a time, and keeps the lines that run
+    steps      the lines, and `blocks` the branches, loops, tapes and effects around them
+    program    the result, as Python source that can be printed and run
+    reference  its values in float64, with a bound for each entry
+    verdict    runs the rewritten form and compares
+
+Only the public interface of tf_xopt is used, so any release can be tested.
+"""
+
+from generator.verdict import Verdict, judge
+
+__all__ = ["Verdict", "judge"]

@@ -1,0 +1,192 @@
+"""Draws a program: its back end, type, data, sizes, steps, options and the way in which it is called.
+
+Each program takes its steps from a few families only. Steps that matter together then meet far more
+often than if all programs drew from all of them.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+
+from generator import blocks, steps
+from generator.builder import Builder, Size
+from generator.program import Program
+
+_COMPILED_SHARE = 0.42
+_RARE_TYPES = ["float16", "bfloat16", "complex64", "complex128", "int32", "int64"]
+_WITH_VECTORS = {"einsum with a vector": steps.CONTRACTIONS["einsum with a vector"]}
+_PLAIN = [steps.ELEMENTWISE, steps.REDUCTIONS, steps.CONTRACTIONS, steps.LAYOUTS]
+# Origins whose last bits depend on how they are cut into tiles.
+_ROUNDED = ("scores", "scores", "scores", "kernel", "distances", "wave", "outer product")
+_ALL = [
+    *_PLAIN,
+    steps.JUMPS,
+    blocks.SELF_COMPARISONS,
+    blocks.CONTROL_FLOW,
+    blocks.GRADIENTS,
+    blocks.PARTITIONS,
+    blocks.STATE,
+]
+
+
+@dataclass
+class _Theme:
+    weight: float
+    families: list  # one that is listed twice is drawn twice as often
+    data: list
+    lengths: list
+    extents: str = "small"
+    gradient_share: float = 0.2
+    rare_type_share: float = 0.05
+    origins: tuple = ("scores", *steps.ORIGINS)
+
+
+_THEMES = {
+    "any op": _Theme(25, [*_PLAIN, steps.LAYOUTS, steps.JUMPS], ["whole", "whole", "real"], [2, 3, 4, 6], rare_type_share=0.5),
+    "algebra": _Theme(8, [steps.CONTRACTIONS] * 3 + _PLAIN, ["whole", "real", "wide"], [2, 3, 4], rare_type_share=0.2),
+    "same bits": _Theme(22, [blocks.SELF_COMPARISONS] * 5 + [steps.ELEMENTWISE], ["real"] * 5 + ["whole"], [1, 1, 1, 2], origins=_ROUNDED),
+    "control flow": _Theme(10, [blocks.CONTROL_FLOW] * 3 + [blocks.SELF_COMPARISONS, blocks.PARTITIONS, steps.ELEMENTWISE, steps.REDUCTIONS], ["real", "real", "whole"], [1, 1, 2], gradient_share=0.6, origins=_ROUNDED),
+    "range": _Theme(11, [steps.RANGE] * 2 + _PLAIN[:3], ["wide"], [0, 1, 1, 2, 3], rare_type_share=0, origins=("distances", "kernel", *steps.ORIGINS)),
+    "state": _Theme(8, [blocks.STATE] * 4 + [blocks.CONTROL_FLOW, *_PLAIN[:3]], ["whole", "real"], [1, 2, 3]),
+    "mixture": _Theme(10, _ALL, ["whole", "real"], [2, 3, 4], rare_type_share=0.15),
+    "long rows": _Theme(4.5, [*_PLAIN[:3], steps.JUMPS, steps.JUMPS, blocks.SELF_COMPARISONS], ["whole", "real"], [1, 1, 2], "long"),
+    "large squares": _Theme(1, [_WITH_VECTORS], ["real"], [1], "square", 0, 0, ("wave", "outer product")),
+}  # fmt: skip
+_MOST_ELEMENTS = {"small": 30_000, "medium": 60_000, "long": 200_000, "square": 2_300_000}
+
+
+def _extents(rng, kind):
+    """Rows, columns and a third extent. They are often equal, so that a size cannot stand for an index."""
+    if kind == "square":  # large enough for the forms that only long rows get
+        side = int(rng.choice([1024, 1024, 1056]))
+        return [2 * side, side, 2]
+    if kind == "long":
+        short, long = int(rng.choice([4, 9, 64, 67])), int(rng.choice([1024, 1031, 1100, 2048]))
+        return [short, long, 3] if rng.random() < 0.75 else [long, short, 3]
+    pool = [0, 1, 1, 2, 3, 4, 5, 6, 7] if rng.random() < 0.15 else [5, 7, 8, 11, 12, 13, 17, 20, 24, 37, 50]
+    if kind == "medium":  # a matrix dwarfs the vectors that it is made from, as a limit needs
+        pool = [61, 67, 80, 96, 101]
+    rows, columns, third = rng.choice(pool, 3).tolist()
+    columns = rows if rng.random() < 0.5 else columns
+    return [rows, columns, int(rng.choice([rows, columns, third, 2, 3]))]
+
+
+def _sizes(rng, extents, is_open):
+    """If sizes are open, a second call has other rows, and other extents wherever they equal the rows."""
+    if not is_open:
+        return [Size([n], "") for n in extents]
+    rows = extents[0]
+    other = int(rng.choice([n for n in (rows + 1, rows + 3, rows // 2 + 2, extents[1]) if n != rows]))
+    return [Size([n, other if n == rows else n], "rows") for n in extents]
+
+
+def _options(p, theme, kind, inputs):
+    options = {"jit_compile": p.is_compiled}
+    if p.chance(0.1):
+        options["device"] = "gpu"
+    largest = p.largest * p.dtype.size
+    if theme.extents == "square" or (kind == "threshold" and p.chance(0.15)):
+        # A tile's rows then equal its columns.
+        options["tensor_size_threshold"] = min(max(min(p.sizes[:2]), 2) ** 2 * p.dtype.size, largest)
+    elif kind == "threshold":
+        options["tensor_size_threshold"] = max(int(largest / p.pick([1.5, 2, 2, 3, 3, 5, 9, 20])), 4 * p.dtype.size)
+    elif kind == "limit":
+        # A limit that cannot be met takes seconds of search, so there is room for copies of the inputs.
+        room = 2 * p.dtype.size * sum(max(x.size for x in found.arrays) for found in inputs.values())
+        options["memory_limit"] = int(largest * p.pick([0.8, 1, 1.5, 2])) + room + 4000
+    return options
+
+
+def _sorted_with_nan(p, a, s):
+    """NaN may only end a program, since what most ops make of it is unspecified."""
+    marked = f"tf.where({p.fresh(*s, data='whole')} > 1, tf.constant(np.nan, dtype), {a})"
+    order = p.pick(["ASCENDING", "DESCENDING"])
+    part = p.add(f"tf.sort({a})[..., :1]")  # raises for an operand that cannot be sorted
+    p.lines[-1] = f"{part} = tf.sort({marked}, direction='{order}')[..., {p.pick([':2', '-2:'])}]"
+    return part
+
+
+def _ending(p, a, s):
+    """Large results are stored anyway, so most are reduced first."""
+    if p.chance(0.2) and s:
+        return steps.CONTRACTIONS["einsum with a vector"](p, a, s)
+    # In a sum of a wide range, the small entries would go unchecked.
+    combiner = "min" if p.data == "wide" and p.chance(0.5) else "sum"
+    return f"tf.reduce_{combiner}({a}, {p.axis(s) if p.chance(0.8) else None})"
+
+
+def _differentiated(p, a, s):
+    """Puts the whole program under a tape."""
+    names = [x for x, found in (p.inputs | p.state).items() if p.uses(x) and _is_differentiable(found)]
+    sources = [x for x in names if p.chance(0.5)][:2] or names[:1]
+    return blocks.differentiate(p, (0, 0), a, sources)[0]
+
+
+def _is_differentiable(found):
+    return not isinstance(found, int) and found.description != "indices"
+
+
+def _outputs(p, theme):
+    """Writes the steps. Gives the tensors to return, and whether a tape outside is to differentiate them."""
+    last = None
+    while last is None:
+        origin = p.pick(theme.origins)
+        last = p.attempt(origin, steps.ORIGINS[origin], None)
+    for _ in range(p.pick(theme.lengths)):
+        last = p.extend(last if p.chance(0.8) else p.pick(p.visible), 1)
+    ends = [name for name in p.visible if name == last or p.uses(name) == 1]
+    if p.is_compiled and p.dtype.is_floating and p.chance(0.02):
+        return [p.attempt("sort with NaN", _sorted_with_nan, last) or last], False
+    for i, end in enumerate(ends):
+        if math.prod(p.shape(end)) > 2 * max(p.sizes) and p.chance(0.85):
+            ends[i] = p.attempt("ending", _ending, end) or end
+    if p.dtype.is_integer or not p.chance(theme.gradient_share):
+        return ends, False
+    if p.chance(0.3):
+        return ends, True
+    if p.attempt("tape inside", _differentiated, ends[-1]):
+        return [*ends[: p.pick([-1, None])], *p.visible], False
+    return ends, False
+
+
+def is_compiled(rng):
+    return bool(rng.random() < _COMPILED_SHARE)
+
+
+def draw(rng, is_compiled):
+    weights = [theme.weight * (is_compiled or theme.extents != "square") for theme in _THEMES.values()]
+    name = str(rng.choice(list(_THEMES), p=[weight / sum(weights) for weight in weights]))
+    theme = _THEMES[name]
+    is_rare = rng.random() < theme.rare_type_share
+    dtype = str(rng.choice(_RARE_TYPES if is_rare else ["float32"] * 4 + ["float64"]))
+    data = str(rng.choice(theme.data))
+    if is_rare and ("int" in dtype or data == "wide"):
+        data = "whole"
+    memory = str(rng.choice(["default", "threshold", "limit"], p=[0.17, 0.6, 0.23]))
+    scale = "medium" if (theme.extents, memory) == ("small", "limit") else theme.extents
+    extents = _extents(rng, scale)
+    is_open = theme.extents == "small" and min(extents) > 1 and rng.random() < (0.4 if name == "state" else 0.12)
+    p = Builder(rng, dtype, data, _sizes(rng, extents, is_open), _MOST_ELEMENTS[scale], is_compiled)
+    p.steps = [step for family in theme.families for step in _evenly(p, family)]
+    outputs, has_tape_outside = _outputs(p, theme)
+
+    lines = [*p.lines, "return {" + ", ".join(f"'{name}': {name}" for name in outputs) + "}"]
+    words = set(re.findall(r"\w+", "\n".join(lines)))
+    inputs, state = ({k: v for k, v in named.items() if k in words} for named in (p.inputs, p.state))
+    if "rows" in words:
+        lines.insert(0, f"rows = tf.shape({next(iter(inputs))})[0]")
+    options = _options(p, theme, memory, inputs)
+    calls = [0, 0] if state or "seeded draw" in p.features else [0]
+    has_graph_outside = is_open and p.chance(0.4)
+    if has_graph_outside and p.chance(0.7):
+        options["max_unknown_dim"] = max(max(x.arrays[c].shape, default=0) for x in inputs.values() for c in (0, 1))
+    if is_open:  # under XLA, each shape costs a compilation
+        calls = [*calls[1:], 1] if is_compiled and p.chance(0.6) else [0, 1, *calls[1:]]
+    features = [name, *p.features, *["unknown sizes"] * is_open, *["tape outside"] * has_tape_outside]
+    features = [feature for feature in dict.fromkeys(features) if feature != "ending"]
+    return Program(dtype, lines, inputs, state, calls, options, features, has_tape_outside, has_graph_outside)
+
+
+def _evenly(p, family):
+    """A few of a family's steps, as many for a small family as for a large one."""
+    return [p.pick(family.items()) for _ in range(4)]
