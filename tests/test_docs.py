@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_generated_tables_are_current():
-    for path, text in pages():
+    generated = list(pages())
+    assert generated
+    for path, text in generated:
         assert path.read_text("utf-8") == text, "run scripts/generate_docs.py"
 
 

@@ -5,7 +5,16 @@ import json
 
 import pytest
 import tensorflow as tf
-from harness import assert_close, check, kernel, kernel_arguments, kernel_product, normal, plan
+from harness import (
+    assert_close,
+    assert_computes,
+    check,
+    kernel,
+    kernel_arguments,
+    kernel_product,
+    normal,
+    plan,
+)
 
 import tf_xopt
 from tf_xopt import pipeline
@@ -129,7 +138,7 @@ def test_dumps(tmp_path):
 
     fn.__name__ = "../up"
     function = tf_xopt.function(fn, memory_limit="40KB", dump_to=tmp_path / "new folder")
-    assert_close(function(X), fn(X))
+    assert_computes(function(X), fn, X)
     function(normal(5, 3))
     first, second = sorted((tmp_path / "new folder").iterdir())
     assert [path.name for path in tmp_path.iterdir()] == ["new folder"]

@@ -1,10 +1,11 @@
 import hashlib
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, kernel_arguments, kernel_product, plan
+from harness import assert_computes, kernel_arguments, kernel_product, plan
 
 import tf_xopt
 from tf_xopt.frontends import tuner
@@ -37,9 +38,10 @@ def test_tuning_repeats_no_side_effect(jit, capsys):
         calls.assign_add(1)
         return kernel_product(x, Y, V)
 
-    assert_close(tf_xopt.function(fn, jit_compile=jit, **OPTIONS)(X), kernel_product(X, Y, V))
+    assert_computes(tf_xopt.function(fn, jit_compile=jit, **OPTIONS)(X), kernel_product, X, Y, V)
     [loop] = cache.loops().values()
     assert calls.numpy() == 1
+    assert len(loop.measurements) == 3
     assert all(m.seconds > 0 and m.peak_bytes < 100_000 for m in loop.measurements)
     assert "3/3" in capsys.readouterr().err
 
@@ -98,8 +100,10 @@ def test_the_learnt_model_corrects_the_analytic_one():
         return TunedLoop(workload=name, measurements=facts)
 
     learnt = ranking.fit([loop("a"), loop("b")])
-    assert ranking.top_k_error(loop("c"), None, 1) > 1
-    assert ranking.top_k_error(loop("c"), learnt, 1) == ranking.top_k_error(loop("c"), None, 10) == 0
+    # The analytic model has the order backwards, and each candidate is about 1.5 times slower than the last.
+    assert ranking.top_k_error(loop("c"), None, 1) == pytest.approx(4**1.5 * 37 / 42 - 1)
+    assert ranking.top_k_error(loop("c"), None, 5) == pytest.approx(4**0.3 * 41 / 42 - 1)
+    assert ranking.top_k_error(loop("c"), learnt, 1) == 0
 
 
 def test_tune_fit_and_export(timed, tmp_path, capsys):
@@ -107,15 +111,18 @@ def test_tune_fit_and_export(timed, tmp_path, capsys):
     graph = tf.function(kernel_product).get_concrete_function(X, Y, V).graph
     (tmp_path / "graph").write_bytes(graph.as_graph_def().SerializeToString())
     plan(kernel_product, X[:200], Y, V, **OPTIONS)
+    timed.clear()  # or every later time would round to no nanoseconds at all
     assert (
         main(["tune", str(tmp_path / "graph"), "--memory_limit=100KB", "--fit", f"--export={tmp_path}"]) == 0
     )
-    assert "K=10" in capsys.readouterr().out
-    tile, layout = (np.load(next((tmp_path / collection).iterdir())) for collection in ("tile", "layout"))
+    assert re.search(r"learnt +K=1: +[\d.]+% +K=5: .* K=10: ", capsys.readouterr().out)
+    tile, layout = (np.load(min((tmp_path / collection).iterdir())) for collection in ("tile", "layout"))
     nodes, configurations = len(tile["node_opcode"]), len(tile["config_runtime"])
     assert (tile["node_feat"].shape, tile["config_feat"].shape) == ((nodes, 140), (configurations, 24))
+    assert len(tile["edge_index"])
+    assert tile["config_runtime"][:3].tolist() == [10**6, 10**3, 1]
     assert (tile["edge_index"][:, 0] > tile["edge_index"][:, 1]).all()
-    assert (tile["config_runtime_normalizers"] == tile["config_runtime"][0]).all()
+    assert tile["config_runtime_normalizers"].tolist() == [10**6] * configurations
     assert layout["node_config_feat"].shape == (
         len(layout["config_runtime"]),
         len(layout["node_config_ids"]),

@@ -11,6 +11,7 @@ from harness import EXAMPLES, assert_close, kernel_arguments, kernel_product, op
 import tf_xopt
 
 X, Y, V = kernel_arguments()
+V = abs(V)  # nothing cancels, so each entry can be held to its own size
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def train(strategy, wrap_loss=lambda f: f, wrap_step=lambda f: f, wrap_run=tf.fu
 @pytest.mark.parametrize("wrapped", ["wrap_loss", "wrap_step", "wrap_run"])
 def test_mirrored_training(strategy, wrapped, jit, tmp_path):
     wrap = tf_xopt.function(memory_limit="80KB", jit_compile=jit, autograph=False, dump_to=tmp_path)
-    assert_close(train(strategy, **{wrapped: wrap}), train(strategy), 1e-4)
+    assert_close(train(strategy, **{wrapped: wrap}), train(strategy))
     assert split_reports(tmp_path)
 
 

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from harness import (
     assert_close,
+    assert_computes,
     check,
     integers,
     kernel,
@@ -17,12 +18,12 @@ from harness import (
     kernel_product,
     normal,
     op_counts,
-    plan,
 )
 
 import tf_xopt
 
 X, Y, V = kernel_arguments()
+V = abs(V)  # nothing cancels, so each entry can be held to its own size
 WANT = kernel_product(X, Y, V)
 OPEN = [tf.TensorSpec([None, n]) for n in (3, 3, 2)]
 limited = tf_xopt.function(memory_limit="40KB")
@@ -106,7 +107,7 @@ def test_open_sizes_are_planned_at_each_call(how, jit):
         x = normal(n, 3)
         assert_close(function(x, Y, V), kernel_product(x, Y, V))
         assert ("tiles of" in str(function.explain(x, Y, V))) == (n > 5)
-    assert function.experimental_get_tracing_count() <= 2
+    assert 1 <= function.experimental_get_tracing_count() <= 2
     assert_close(function.get_concrete_function(*OPEN)(X, Y, V), WANT)
 
 
@@ -115,7 +116,7 @@ def test_open_sizes_in_a_mapped_body_and_a_gradient():
         return tf.gradients(tf.reduce_mean(kernel_product(x, y, v)), x), tf.map_fn(tf.exp, x)
 
     function = tf_xopt.function(fn, OPEN, memory_limit="60KB")
-    assert_close(function(X, Y, V), tf.function(fn)(X, Y, V))
+    assert_computes(function(X, Y, V), tf.function(fn), X, Y, V)
 
 
 def test_an_integer_that_decides_a_shape_gets_a_plan_for_each_value(jit):
@@ -139,8 +140,8 @@ def test_captures_and_variables_are_never_frozen(jit):
 
     function, bias = tf_xopt.function(fn, memory_limit="40KB", jit_compile=jit), tf.Variable(0.0)
     assert_close(function(X, bias), 3 * WANT)
-    weights.assign(-V), rows.assign(1), bias.assign(2.0)
-    assert_close(function(X, bias), 2 - WANT)
+    weights.assign(-V), rows.assign(1), bias.assign(-2.0)
+    assert_close(function(X, bias), -2 - WANT)
 
 
 def test_side_effects_happen_once_and_in_order(jit):
@@ -208,7 +209,7 @@ def test_it_sees_through_nested_calls(jit):
 
 def test_a_callee_s_limit_holds_where_the_caller_has_none():
     inner = limited(kernel_product)
-    assert plan(lambda x: 2 * inner(x, Y, V), X).peak <= 40_000
+    assert 0 < check(lambda x: 2 * inner(x, Y, V), X).peak <= 40_000
 
 
 def test_a_compiled_callee_stays_compiled():

@@ -32,8 +32,8 @@ def test_loss_gradients_and_predictions(build):
             loss = model.training_loss() if build is sgpr else model.training_loss((x, y))
         return loss, tape.gradient(loss, model.trainable_variables)
 
-    assert check(step, X, Y, memory_limit=LIMIT, tolerance=1e-8).loops
-    assert check(lambda x: model.predict_f(x), X + 0.5, memory_limit=LIMIT, tolerance=1e-8).loops
+    assert check(step, X, Y, memory_limit=LIMIT).loops
+    assert check(lambda x: model.predict_f(x), X + 0.5, memory_limit=LIMIT).loops
 
 
 @pytest.mark.parametrize("way", ["compiled", "all_functions", "wrapped loss"])

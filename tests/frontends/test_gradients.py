@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, integers, kernel, kernel_arguments, kernel_product, normal
+from harness import assert_close, assert_computes, integers, kernel, kernel_arguments, kernel_product, normal
 
 import tf_xopt
 
@@ -30,7 +30,7 @@ def gradients(fn, *args, variables=(), upstream=None):
 
 
 def assert_same_gradients(wrap, fn, *args, **kwargs):
-    assert_close(gradients(wrap(fn), *args, **kwargs), gradients(fn, *args, **kwargs), 1e-10)
+    assert_computes(gradients(wrap(fn), *args, **kwargs), lambda: gradients(fn, *args, **kwargs))
 
 
 def test_arguments_and_variables_for_any_upstream_gradient(wrap):
@@ -52,7 +52,7 @@ def test_a_captured_tensor_and_unused_outputs(wrap):
             value = f(X)[2]
         return tape.gradient(value, Y)
 
-    assert_close(captured_gradient(wrap(fn)), captured_gradient(fn), 1e-10)
+    assert_computes(captured_gradient(wrap(fn)), captured_gradient, fn)
 
 
 def test_custom_gradients_and_stops_are_honoured(wrap):
@@ -74,7 +74,7 @@ def test_second_derivatives(wrap):
     def second(f):
         return gradients(lambda x: tf.reduce_sum(tf.sin(gradients(f, x)[1][0])), X, variables=[scale])
 
-    assert_close(second(wrap(fn)), second(fn), 1e-10)
+    assert_computes(second(wrap(fn)), second, fn)
 
 
 def test_forward_mode(wrap):
@@ -83,7 +83,7 @@ def test_forward_mode(wrap):
             value = f(X, Y, V)
         return accumulator.jvp(value)
 
-    assert_close(directional(wrap(kernel_product)), directional(kernel_product), 1e-10)
+    assert_computes(directional(wrap(kernel_product)), directional, kernel_product)
 
 
 def test_side_effects_happen_once_and_the_gradient_sees_the_old_values(wrap):
@@ -117,9 +117,12 @@ def test_a_lookup_s_gradient_stays_sparse(wrap):
     def fn(y):
         return kernel_product(tf.gather(table, ids), y, V)
 
-    got, want = (gradients(f, Y, variables=[table])[1][1] for f in (wrap(fn), fn))
+    def table_gradient(f):
+        return gradients(f, Y, variables=[table])[1][1]
+
+    got = table_gradient(wrap(fn))
     assert isinstance(got, tf.IndexedSlices)
-    assert_close(tf.convert_to_tensor(got), tf.convert_to_tensor(want), 1e-10)
+    assert_computes(tf.convert_to_tensor(got), lambda: tf.convert_to_tensor(table_gradient(fn)))
 
 
 def test_through_a_user_s_loop(wrap):
@@ -139,12 +142,12 @@ def test_from_a_stock_function(wrap, tape_is_inside, signature):
     def fn(x):
         return kernel_product(x, Y, weights)
 
-    inner, want = wrap(fn), gradients(fn, X, variables=[weights])
+    inner = wrap(fn)
     if tape_is_inside:
         got = tf.function(lambda x: gradients(inner, x, variables=[weights]), signature)(X)
     else:
         got = gradients(tf.function(lambda x: inner(x), signature), X, variables=[weights])
-    assert_close(got, want, 1e-10)
+    assert_computes(got, lambda: gradients(fn, X, variables=[weights]))
 
 
 def test_a_concrete_function_under_a_tape(wrap):

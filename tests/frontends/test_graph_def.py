@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
-from harness import assert_close, kernel_arguments, kernel_product, op_counts, run_graph_def
+from harness import assert_close, assert_computes, kernel_arguments, kernel_product, op_counts, run_graph_def
 
 import tf_xopt
 from tf_xopt.frontends.cli import main
 
 v1 = tf.compat.v1
 X, Y, V = kernel_arguments()
+V = abs(V)  # nothing cancels, so each entry can be held to its own size
 FEEDS, SHAPES = {"x:0": X, "y:0": Y, "v:0": V}, {"x": [203, 3], "y:0": [151, 3], "v": [151, 2]}
 SHAPE_FLAGS = ["--input_shape=x:203x3", "--input_shape", "y:151x3", "--input_shape=v:151x2"]
 WANT = kernel_product(X, Y, V)
@@ -45,9 +46,8 @@ def test_names_and_values_are_kept(outputs, jit):
 def test_several_results_of_one_node_keep_their_names():
     original = build(lambda k: tf.math.top_k(k, 2, name="best"), lambda x, y, v: x @ tf.transpose(y))
     outputs = ["best:1", "best:0"]
-    assert_close(
-        run_graph_def(optimize(original, outputs), FEEDS, outputs), run_graph_def(original, FEEDS, outputs)
-    )
+    got = run_graph_def(optimize(original, outputs), FEEDS, outputs)
+    assert_computes(got, lambda: list(tf.math.top_k(X @ tf.transpose(Y), 2))[::-1])
 
 
 def test_what_is_not_understood_survives():

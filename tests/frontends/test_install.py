@@ -14,6 +14,7 @@ from harness import EXAMPLES, assert_close, integers, kernel_arguments, kernel_p
 import tf_xopt
 
 X, Y, V = kernel_arguments()
+V = abs(V)  # nothing cancels, so each entry can be held to its own size
 WANT = kernel_product(X, Y, V)
 
 
@@ -66,14 +67,14 @@ def exercise(model):
 def test_keras(jit, tmp_path):
     want = exercise(attention_model(jit_compile=jit))
     with tf_xopt.install(all_functions=not jit, memory_limit="500KB", dump_to=tmp_path):
-        assert_close(exercise(attention_model(jit_compile=jit)), want, 1e-4)
+        assert_close(exercise(attention_model(jit_compile=jit)), want)
     assert len(split_reports(tmp_path)) >= 4
 
 
 def test_one_keras_model(tmp_path):
     want = exercise(attention_model(dropout=0, jit_compile=False))
     model = tf_xopt.optimize_model(attention_model(dropout=0), memory_limit="500KB", dump_to=tmp_path)
-    assert_close(exercise(model), want, 1e-4)
+    assert_close(exercise(model), want)
     assert len(split_reports(tmp_path)) >= 4
 
 

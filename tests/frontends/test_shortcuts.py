@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import pytest
 import tensorflow as tf
 from harness import assert_close, normal
 
@@ -16,6 +17,8 @@ def test_a_familiar_call_skips_the_search():
     function(A, B)
     with mock.patch.object(type(tf.function(abs)), "__call__", side_effect=AssertionError):
         assert_close([function(B, A), function(A, B)], [B - A, A - B])
+        with pytest.raises(AssertionError):
+            function(A[:1], B)
 
 
 def test_every_argument_reaches_its_own_parameter():

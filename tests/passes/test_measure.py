@@ -5,7 +5,15 @@ import json
 import keras
 import pytest
 import tensorflow as tf
-from harness import assert_close, distances, integers, kernel, kernel_product, normal, with_gradients
+from harness import (
+    assert_computes,
+    distances,
+    integers,
+    kernel,
+    kernel_product,
+    normal,
+    with_gradients,
+)
 
 import tf_xopt
 
@@ -42,7 +50,7 @@ def test_any_size_gives_right_values(name, jit):
     assert loops
     for size in (1, 523) if jit else (0, 1, 2 * loops[0]["tile"], 400, 523):
         x = normal(size, 3)
-        assert_close(function(x), PROGRAMS[name](x), 1e-4)
+        assert_computes(function(x), PROGRAMS[name], x)
 
 
 def test_an_empty_batch_under_xla():
@@ -57,7 +65,7 @@ def test_sizes_that_meet_in_an_op_must_be_equal(jit):
     function, loops = planned(fn, ROWS, ROWS, tf.TensorSpec([None]), memory_limit="150KB", jit_compile=jit)
     arguments = normal(77, 3), normal(450, 3), normal(450)
     assert loops
-    assert_close(function(*arguments), fn(*arguments))
+    assert_computes(function(*arguments), fn, *arguments)
     with pytest.raises(tf.errors.InvalidArgumentError):
         function(*arguments[:2], normal(449))
 
@@ -79,7 +87,7 @@ def test_offsets_along_an_unknown_axis_are_left_to_run_time(take):
 
     function, _ = planned(fn, ROWS, tensor_size_threshold="50KB", jit_compile=False)
     for size in (7, 5003):
-        assert_close(function(normal(size, 3)), fn(normal(size, 3)))
+        assert_computes(function(normal(size, 3)), fn, normal(size, 3))
 
 
 def test_a_keras_model_with_an_unknown_batch(jit):
@@ -91,7 +99,7 @@ def test_a_keras_model_with_an_unknown_batch(jit):
         model, tf.TensorSpec([None, 24], tf.int32), memory_limit="1500KB", jit_compile=jit
     )
     assert loops
-    assert_close(function(integers(9, 411, 24)), model(integers(9, 411, 24)), 1e-3)
+    assert_computes(function(integers(9, 411, 24)), model, integers(9, 411, 24))
 
 
 def test_without_the_option_the_error_names_it():

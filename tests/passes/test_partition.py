@@ -2,14 +2,14 @@
 
 import pytest
 import tensorflow as tf
-from harness import assert_close, kernel, kernel_arguments, kernel_product, plan
+from harness import assert_computes, kernel, kernel_arguments, kernel_product, plan
 
 X, Y, V = kernel_arguments()
 
 
 def partitioned(fn, *args, **options):
     rewritten = plan(fn, *args, **options)
-    assert_close(rewritten.function(*args), tf.function(fn, autograph=False)(*args), 1e-4)
+    assert_computes(rewritten.function(*args), tf.function(fn, autograph=False), *args)
     [message] = rewritten.messages("partition")
     return rewritten, message
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, check, integers, normal, op_counts, plan
+from harness import assert_close, assert_computes, check, integers, normal, op_counts, plan
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -37,7 +37,7 @@ def weights_for(ids):
 def lowered(fn, inputs, is_whole=True):
     rewritten, stock = plan(fn, inputs[0]), tf.function(fn, autograph=False)
     for x in inputs:
-        assert_close(rewritten.function(x), stock(x))
+        assert_computes(rewritten.function(x), stock, x)
     assert rewritten.messages("sparse")
     if is_whole:
         ops = op_counts(rewritten.function.get_concrete_function(inputs[0]).graph.as_graph_def())
@@ -103,7 +103,7 @@ def ragged(seed):
 def test_sparse_and_ragged_arguments_share_one_plan(fn, make, tmp_path):
     function = tf_xopt.function(fn, autograph=False, dump_to=tmp_path, memory_limit="1MB")
     for seed in range(6):
-        assert_close(function(make(seed)), fn(make(seed)))
+        assert_computes(function(make(seed)), fn, make(seed))
     [report] = tmp_path.glob("*/report.json")
     assert "sparse" in {entry["pass_name"] for entry in json.loads(report.read_text())["entries"]}
 
@@ -126,7 +126,7 @@ def test_generated_batches(arguments, is_argument):
             with pytest.raises(tf.errors.InvalidArgumentError):
                 function(ids)
         else:
-            assert_close(function(ids), want)
+            assert_close(function(ids), want, source=lambda: fn(ids))
 
     agrees()
 
@@ -134,7 +134,8 @@ def test_generated_batches(arguments, is_argument):
 def test_a_few_ids_are_not_taken_for_a_shape(tmp_path):
     function = tf_xopt.function(lambda ids: safe_lookup(sparse(ids)), autograph=False, dump_to=tmp_path)
     for seed in range(4):
-        assert_close(function(padded(seed, (1, 4))), safe_lookup(sparse(padded(seed, (1, 4)))))
+        ids = padded(seed, (1, 4))
+        assert_computes(function(ids), safe_lookup, sparse(ids))
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -152,7 +153,7 @@ def test_columns_are_fused_where_kernels_are_dear(device):
 
     columns = [padded(seed) for seed in range(9)]
     rewritten = plan(fn, columns, device=device)
-    assert_close(rewritten.function(columns), fn(columns))
+    assert_computes(rewritten.function(columns), fn, columns)
     assert sum("fused 4 columns" in m for m in rewritten.messages("sparse")) == 4 * (device == "gpu")
     assert "gather" in rewritten.function.experimental_get_compiler_ir(columns)("hlo")
 
@@ -165,7 +166,7 @@ def test_wide_and_deep_predictions_and_gradients():
             predictions = program.fn(*columns)
         return predictions, [*map(tf.convert_to_tensor, tape.gradient(predictions, tape.watched_variables()))]
 
-    assert_close(tf_xopt.function(step, autograph=False)(*program.args), step(*program.args))
+    assert_computes(tf_xopt.function(step, autograph=False)(*program.args), step, *program.args)
 
 
 def test_a_user_s_own_combinations():
@@ -206,10 +207,13 @@ def test_table_gradients_stay_sparse(arguments, tape_is_inside):
             value = loss(ids)
         return value, tape.gradient(value, TABLE)
 
+    def dense(value, slices):
+        return value, tf.convert_to_tensor(slices)
+
     wrap = tf_xopt.function(autograph=False)
     got = wrap(gradient)(padded(4)) if tape_is_inside else gradient(padded(4), wrap(loss))
     assert isinstance(got[1], tf.IndexedSlices)
-    assert_close(*([value, tf.convert_to_tensor(slices)] for value, slices in (got, gradient(padded(4)))))
+    assert_computes(dense(*got), lambda: dense(*gradient(padded(4))))
 
 
 def test_a_lookup_sees_the_table_as_it_was():
@@ -220,8 +224,8 @@ def test_a_lookup_sees_the_table_as_it_was():
         table.assign(2 * table)
         return before, tf.nn.safe_embedding_lookup_sparse(table, sparse(ids))
 
-    want = safe_lookup(sparse(padded(3)))
-    assert_close(tf_xopt.function(fn, autograph=False)(padded(3)), (want, 2 * want))
+    before, after = tf_xopt.function(fn, autograph=False)(padded(3))
+    assert_computes([before, after / 2], lambda: [safe_lookup(sparse(padded(3)))] * 2)
 
 
 def test_feature_columns_with_strings():

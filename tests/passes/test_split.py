@@ -193,7 +193,6 @@ def test_reductions_along_the_cut_axis(name, jit):
         normal(10007, 1),
         memory_limit=30_000,
         jit_compile=jit,
-        tolerance=1e-4,
     )
     assert any(loop["extent"] == 10007 for loop in rewritten.loops)
     if name in ("logsumexp", "variance"):
@@ -210,7 +209,6 @@ def test_nan_spreads_along_the_cut_axis(name, jit):
         normal(10007, 1),
         memory_limit=30_000,
         jit_compile=jit,
-        tolerance=1e-4,
     )
 
 
@@ -242,7 +240,7 @@ def conjugate_gradients(x, b):
 
 
 def test_a_tensor_that_a_loop_only_reads(jit):
-    assert len(split(conjugate_gradients, Y, V, jit_compile=jit, tolerance=1e-4).outer_loops) == 2
+    assert len(split(conjugate_gradients, Y, V, jit_compile=jit).outer_loops) == 2
 
 
 def test_a_tensor_that_a_loop_reads_is_stored_if_it_fits():
@@ -274,7 +272,8 @@ def test_a_recomputed_tensor_sees_the_variable_as_it_was(jit):
             return tf.tanh(k / scale) @ v
 
         function = wrap(fn, jit_compile=jit)
-        return function(X, Y, V), function(X, Y, V), scale.read_value(), calls.read_value()
+        # With positive weights nothing cancels, so each entry is held to its own size.
+        return function(X, Y, abs(V)), function(X, Y, abs(V)), scale.read_value(), calls.read_value()
 
     assert_close(run(lambda *a, **k: tf_xopt.function(*a, memory_limit=LIMIT, **k)), run(tf.function))
 

@@ -60,7 +60,14 @@ def assert_tiles_equal_whole(op, fn, args, is_compiled):
         pytest.skip("this back end cannot run the op at all")
     count = len(node.outputs)
     assert tiled
-    assert_close(values[count:], values[:count] * (len(tiled) // count))
+
+    def whole(*xs):
+        fn(*xs)
+        graph = tf.compat.v1.get_default_graph()
+        return next(x for x in graph.get_operations() if x.type == op).outputs * (len(tiled) // count)
+
+    stock = tf.function(whole, autograph=False)
+    assert_close(values[count:], values[:count] * (len(tiled) // count), source=lambda: stock(*args))
 
 
 @pytest.mark.parametrize(("op", "fn", "args"), OTHERS, ids=[sample[0] for sample in OTHERS])
