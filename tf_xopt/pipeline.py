@@ -31,6 +31,9 @@ from tf_xopt.passes import (
     split,
 )
 from tf_xopt.passes.context import Context, Note, Pass, Tuner
+from tf_xopt.passes.same_bits.marking import marked, unmarked
+from tf_xopt.passes.same_bits.verifier import verify_same_bits
+from tf_xopt.passes.split.notes import COMPARED_WITH_ITSELF
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
@@ -127,24 +130,31 @@ def _context(options: Options, default_limit: float) -> Context:
 
 def _run_passes(graph: Graph, context: Context) -> _Run:
     run = _Run({"input": graph}, [], context.target)
+    tagged: Graph | None = None  # the last graph, with the tags of the same-bits rule
     for name, rewrite in PIPELINE.items():
         if not _is_due(name, run, context):
             continue
-        before, own = run.graph, replace(context, notes=[], target=run.target)
+        own = replace(context, notes=[], target=run.target)
         try:
-            after = rewrite(before, own)
+            # Simplifying only merges computations, and shows which values are one.
+            if tagged is None and name != "simplify":
+                tagged = marked(run.graph)
+            before = tagged or run.graph
+            after, stage = rewrite(before, own), run.graph
             if after is not before:
-                verify(before, after, check_types=context.options.strict)
+                target = replace(run.target, is_compiled=run.target.is_compiled and name != "partition")
+                stage = unmarked(after, target)
+                verify(run.graph, stage, check_types=context.options.strict)
+                verify_same_bits(after)
+                run.target, tagged = target, tagged and after
         except Exception as error:
             if context.options.strict:
                 raise
-            after = before
+            stage = run.graph
             if name == "measure":  # without it, what the other passes made cannot run
-                run, after = _Run({"input": graph}, [], context.target), graph
+                run, stage = _Run({"input": graph}, [], context.target), graph
             own.notes = [Note(Entry.WARNING, f"the {name} pass failed and was rolled back: {error!r}")]
-        run.stages[name] = after
-        if name == "partition" and after is not before:
-            run.target = replace(run.target, is_compiled=False)
+        run.stages[name] = stage
         run.notes += [(name, note) for note in own.notes]
     return run
 
@@ -171,6 +181,7 @@ def _check_limit(graph: Graph, run: _Run, context: Context) -> MemoryLimitError 
     if peak_bytes(run.planned, target) <= target.usable(context.limit):
         return None
     message = limits.describe_excess(run.planned, target, context.limit)
+    message += "".join([f". {n.message}" for _, n in run.notes if COMPARED_WITH_ITSELF in n.message][:1])
     if not is_promised:
         run.notes.append(("limit", Note(Entry.WARNING, message)))
         return None

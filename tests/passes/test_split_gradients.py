@@ -70,18 +70,6 @@ def test_a_comparison_with_a_minimum_is_made_in_the_minimum_s_own_tile():
     assert "Min" in backward["recomputed"] or len(backward["results"]) > 1
 
 
-def test_a_comparison_that_no_tile_can_hold_is_refused_rather_than_risked():
-    def mutual_neighbours(x, y):
-        d = distances(x, y)
-        return tf.math.count_nonzero((d == tf.reduce_min(d, 0)) & (d == tf.reduce_min(d, 1, keepdims=True)))
-
-    with pytest.raises(tf_xopt.MemoryLimitError) as refusal:
-        plan(mutual_neighbours, X, Y, memory_limit=25_000)
-    # Storing one of the masks is enough.
-    assert refusal.value.smallest_limit < 2 * 203 * 151
-    check(mutual_neighbours, X, Y, memory_limit=refusal.value.smallest_limit)
-
-
 @pytest.mark.parametrize("columns", [151, 152])
 def test_stateless_dropout_has_the_same_bits_in_tiles(columns, jit):
     def loss(x, y, seed):

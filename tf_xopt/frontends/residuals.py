@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, replace
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, behind_identities, post_order
 from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.passes.same_bits.flow import Flow
+from tf_xopt.passes.same_bits.marking import meeting_candidates
 from tf_xopt.passes.simplify.control_flow import hoist_reads
+from tf_xopt.rules.continuity import compared_operands
 
 # The name scope around the call of the function that is being differentiated.
 FORWARD = "xopt_forward"
@@ -54,7 +57,8 @@ class Backward:
 def backward_part(joint: Graph, order: int, available: Collection[Key]) -> Backward | None:
     """Takes the forward pass's stateful ops out of a graph of it and its gradient.
 
-    Returns None if the gradient needs something from them that is not available.
+    Returns None if the gradient needs something from them that is not available, or must not be
+    computed apart from them.
     """
     joint = hoist_reads(joint)
 
@@ -76,6 +80,8 @@ def backward_part(joint: Graph, order: int, available: Collection[Key]) -> Backw
 
     effects = [node for node in joint.effects if not is_forward(node)]
     needed = set(post_order([*(value.node for value in joint.outputs), *effects], needs))
+    if _compares_with_saved(joint, needed, is_saved):
+        return None
     rewriter, reads = Rewriter(joint), []
     read = {*joint.outputs, *(value for node in needed if needs(node) for value in node.inputs)}
     for node in joint.nodes:
@@ -97,3 +103,19 @@ def backward_part(joint: Graph, order: int, available: Collection[Key]) -> Backw
         else:
             rewriter.replace(node, rewriter.copy(node, [rewriter.values[value] for value in node.inputs]))
     return Backward(rewriter.result(), reads)
+
+
+def _compares_with_saved(joint: Graph, needed: Container[Node], is_saved: Callable[[Node], bool]) -> bool:
+    """Whether a recomputed value would meet entries of itself that went through a saved stateful op."""
+    flow = Flow(joint)
+    for node in meeting_candidates(flow):
+        if node in joint.positions and node not in needed:
+            continue
+        operands = compared_operands(node)
+        for subject in flow.shared_sources(operands):
+            ways = flow.ahead(subject, flow.behind(operands, {subject}.__contains__))
+            if any(is_saved(v.node) and v.node in joint.positions for v in ways) and flow.roundings(
+                [subject]
+            ):
+                return True
+    return False

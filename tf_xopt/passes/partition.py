@@ -16,7 +16,10 @@ from tf_xopt.graph.ir import EXTENTS, MUST_COMPILE, OUTSIDE_XLA, PARAMETER, Grap
 from tf_xopt.graph.rewriter import Rewriter, map_subgraphs
 from tf_xopt.graph.types import RESOURCE
 from tf_xopt.passes.context import Context
+from tf_xopt.passes.same_bits.meetings import Tag, meetings_in, tags_of
+from tf_xopt.passes.same_bits.verifier import broken_tags
 from tf_xopt.rules import rule_for
+from tf_xopt.rules.elementwise import ONCE
 
 # XLA drops assertions, and with them the text that these ops hand on.
 _CARRY_TEXT = ("Const", "Assert", "Identity", PARAMETER)
@@ -34,7 +37,11 @@ def run(graph: Graph, context: Context) -> Graph:
     devices = replica_devices(graph)
     # Up to this size a value is handed from one island to the next. A larger one is computed again.
     most_bytes = min(context.limit / 8, 2**24)
-    result = _partitioned(graph, len(devices) > 1, most_bytes)
+    handed: set[Tag] = set()  # subjects that must come from one island, however large
+    result = _partitioned(graph, len(devices) > 1, most_bytes, handed)
+    while not handed.issuperset(broken := broken_tags(result)):
+        handed.update(broken)
+        result = _partitioned(graph, len(devices) > 1, most_bytes, handed)
     count = sum(bool(node.attrs.get(MUST_COMPILE)) for inner in result.walk() for node in inner.nodes)
     reasons = list(dict.fromkeys(node.op for node in refused))[:_MOST_NAMED]
     reasons += [f"work on {len(devices)} devices"] * (len(devices) > 1)
@@ -85,17 +92,24 @@ def _stays_outside(node: Node, is_distributed: bool) -> bool:
     )
 
 
-def _partitioned(graph: Graph, is_distributed: bool, most_bytes: float) -> Graph:
+def _partitioned(graph: Graph, is_distributed: bool, most_bytes: float, handed: set[Tag]) -> Graph:
     def nested(node: Node, subgraph: Graph) -> Graph:
         is_inside = not _stays_outside(node, is_distributed) or subgraph is node.attrs.get("cond")
-        return subgraph if is_inside else _partitioned(subgraph, is_distributed, most_bytes)
+        return subgraph if is_inside else _partitioned(subgraph, is_distributed, most_bytes, handed)
 
     graph = map_subgraphs(graph, nested)
     home = _islands(graph, is_distributed)
 
+    # What a large value is compared with is computed again along with it.
+    meetings = [meeting for meeting in meetings_in(graph, most_bytes) if meeting.tag not in handed]
+    bridges = {value for meeting in meetings for value in meeting.bridge}
+
     def is_copied(value: Value) -> bool:
         node = value.node
-        return node.op in _CONSTANTS or (value.nbytes > most_bytes and node in home and bool(rule_for(node)))
+        if node.op == ONCE and not handed.isdisjoint(tags_of(node)):
+            return False
+        is_wanted = value.nbytes > most_bytes or value in bridges
+        return node.op in _CONSTANTS or (is_wanted and node in home and bool(rule_for(node)))
 
     def contents(island: _Island) -> list[Node]:
         copied = post_order(island.nodes, lambda node: [x.node for x in node.inputs if is_copied(x)])
@@ -138,7 +152,7 @@ def _islands(graph: Graph, is_distributed: bool) -> dict[Node, _Island]:
     worthwhile = [
         island
         for island in islands
-        if sum(n.op not in ("Identity", "NoOp", "Const") for n in island.nodes) > 1
+        if sum(n.op not in ("Identity", "NoOp", "Const", ONCE) for n in island.nodes) > 1
     ]
     return {node: island for island in worthwhile for node in island.nodes}
 

@@ -1,10 +1,12 @@
 """Ops that work on each element alone."""
 
-from tf_xopt.graph.ir import Node
+from tf_xopt.graph.ir import INTERNAL, Node
 from tf_xopt.graph.ops import COMPARISONS
 from tf_xopt.rules.rule import Kind, Rule, axes, broadcast_labels, describes
 
-IDENTITIES = frozenset(["Identity", "StopGradient", "PreventGradient", "Snapshot"])
+# Marks a value whose uses must see the same bits. No rewrite looks through it: see passes/same_bits.
+ONCE = f"{INTERNAL}Once"
+IDENTITIES = frozenset(["Identity", "StopGradient", "PreventGradient", "Snapshot", ONCE])
 _COSTLY_UNARY = frozenset([
     "Acos", "Acosh", "Angle", "Asin", "Asinh", "Atan", "Atanh", "BesselI0", "BesselI0e", "BesselI1",
     "BesselI1e", "Cos", "Cosh", "Digamma", "Elu", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "Lgamma", "Log",

@@ -13,6 +13,7 @@ from tf_xopt.graph.types import Shape, TensorType
 from tf_xopt.passes.context import Context
 from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.combiners import reduced_axes
+from tf_xopt.rules.elementwise import ONCE
 
 LONGEST_UNROLLED = 16
 _JOINS = {
@@ -23,7 +24,7 @@ _JOINS = {
 
 def is_elementwise(node: Node) -> bool:
     rule = rule_for(node)
-    return bool(rule and rule.kind is Kind.ELEMENTWISE)
+    return bool(rule and rule.kind is Kind.ELEMENTWISE and node.op != ONCE)
 
 
 def feature_axis(node: Node) -> int | None:
@@ -43,9 +44,9 @@ def unroll(graph: Graph, context: Context) -> Graph:
 
     def lanes_of(value: Value, result: Value) -> list[Value]:
         """The slices of an operand along the result's feature axis."""
-        if value in lanes:
-            return lanes[value]
         x, axis = rewriter.values[value], unrolled[result] - result.rank + value.rank
+        if unrolled.get(value) == axis:
+            return lanes[value]
         count = result.shape[unrolled[result]]
         if axis < 0:
             return [x] * count

@@ -7,6 +7,7 @@ from tf_xopt.cost import storage
 from tf_xopt.cost.heap import heap_of, peak_bytes
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.context import Context, Note, everywhere, in_tiles
+from tf_xopt.passes.same_bits.marking import without_idle_tags
 from tf_xopt.passes.split.fences import with_fenced_reductions
 from tf_xopt.passes.split.folding import with_folded_products
 from tf_xopt.passes.split.loops import smallest_form
@@ -25,7 +26,7 @@ def run(graph: Graph, context: Context) -> Graph:
     threshold = options.tensor_size_threshold or math.inf
     planner = Planner(context, threshold, options.tensor_split_size or threshold)
     budget = context.target.usable(context.limit)
-    plan = planner.plan(everywhere(graph, context, as_sums), budget)
+    plan = planner.plan(everywhere(without_idle_tags(graph), context, as_sums), budget)
     context.notes += plan.notes
     _note_what_stays(plan.graph, context, threshold, min(budget / 4, context.target.profile.worth_splitting))
     graph = plan.graph

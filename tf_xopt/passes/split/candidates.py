@@ -11,6 +11,7 @@ from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.graph.ir import Graph
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Candidate, Context, everywhere, in_tiles
+from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.split.emit import Schedule, emit_loop
 from tf_xopt.passes.split.fences import with_fenced_reductions
 from tf_xopt.passes.split.folding import with_folded_products
@@ -77,4 +78,5 @@ def _sample(schedule: Schedule, context: Context, trips: int) -> tuple[Graph, in
         graph = everywhere(graph, replace(context, notes=[]), form)
     for tile_form in (with_folded_products, with_fenced_reductions):
         graph = in_tiles(graph, context, tile_form)
+    graph = unmarked(graph, context.target)
     return graph, trips, peak_bytes(graph, context.target)

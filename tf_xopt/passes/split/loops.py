@@ -15,8 +15,9 @@ from tf_xopt.cost.target import Target
 from tf_xopt.cost.work import arithmetic_seconds
 from tf_xopt.graph.extents import common_divisor
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
-from tf_xopt.passes.split.tasks import ROOT, Request, Task, Tasks
+from tf_xopt.passes.split.tasks import ROOT, Cut, Request, Task, Tasks, hull
 from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules.elementwise import ONCE
 
 # After this many sinks in a row that could not join, a loop stops asking.
 _MOST_REFUSALS = 64
@@ -27,6 +28,8 @@ class Loop:
     sinks: dict[Node, Task] = field(default_factory=dict)
     computed: dict[Request, Task] = field(default_factory=dict)  # any other tile is read from a stored value
     tasks: dict[Task, None] = field(default_factory=dict)
+    # The one tile of each ONCE op's result that is computed. Smaller ones are sliced from it.
+    hulls: dict[Value, Cut] = field(default_factory=dict)
     units: int = 0  # every axis that is cut has a multiple of this many positions
     # Sets of nodes, as bits: the sinks, what the loop waits for, and what waits for the loop.
     members: int = 0
@@ -41,6 +44,7 @@ class _Addition:
 
     sink: Task
     units: int
+    hulls: dict[Value, Cut]
     computed: dict[Request, Task] = field(default_factory=dict)
     tasks: dict[Task, None] = field(default_factory=dict)
     needs: int = 0
@@ -177,6 +181,7 @@ class _Search:
         loop.sinks[sink.node] = sink
         loop.computed.update(addition.computed)
         loop.tasks.update(addition.tasks)
+        loop.hulls = addition.hulls
         loop.units, loop.followers = addition.units, followers
         loop.members |= bit
         loop.needs |= addition.needs
@@ -192,10 +197,13 @@ class _Search:
             candidates = self._formed
         return followers
 
-    def _addition(self, loop: Loop, sink: Task, may_repeat: bool) -> _Addition | None:
+    def _addition(
+        self, loop: Loop, sink: Task, may_repeat: bool, wider: Mapping[Value, Cut] | None = None
+    ) -> _Addition | None:
         """`may_repeat` allows computing a large recipe whole on every trip, for a nested loop to cut."""
         grouper = self._grouper
-        addition = _Addition(sink, common_divisor(loop.units, sink.extent(sink.cuts[0][0])))
+        units = common_divisor(loop.units, sink.extent(sink.cuts[0][0]))
+        addition = _Addition(sink, units, {**loop.hulls, **(wider or {})})
         if addition.units < 2 or not _fits_two_tiles(sink, addition.units):
             return None
         largest = max(value.size for value in _touched(sink.node) if value in self._recipes)
@@ -225,7 +233,13 @@ class _Search:
                 if not is_recipe and not grouper.ancestors[value.node] & loop.followers:
                     addition.needs |= grouper.ancestors[value.node]
                     continue
-                maker = grouper.tasks.making(request)
+                cut = addition.hulls.setdefault(value, request.cut) if value.op == ONCE else request.cut
+                if (needed := hull([cut, request.cut])) != cut:
+                    if any(needed) and value not in loop.hulls:
+                        return self._addition(loop, sink, may_repeat, {**(wider or {}), value: needed})
+                    self._block(value, value.node)
+                    return None
+                maker = grouper.tasks.making(Request(value, cut))
                 if not is_recipe:
                     if maker is None or is_whole or not self._can_follow(loop, maker):
                         return None
@@ -246,7 +260,7 @@ class _Search:
         node = task.node
         if node in loop.sinks:
             return task == loop.sinks[node]
-        return node not in self._grouper.bits
+        return node not in self._grouper.bits and node.op != ONCE
 
     def _block(self, value: Value, node: Node) -> None:
         value = self._pinned.get(value, value)

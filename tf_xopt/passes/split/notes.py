@@ -10,10 +10,15 @@ from tf_xopt.passes.split.recipes import Choice
 from tf_xopt.passes.split.tasks import ROOT
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.rules.rule import rule_for, why_no_rule
 from tf_xopt.sizes import format_size
 
 _MOST_NAMED = 4
+COMPARED_WITH_ITSELF = (
+    "parts of it are compared with each other, no tile holds both, and computing it twice could round "
+    "them differently"
+)
 
 
 def describe_loop(
@@ -63,6 +68,8 @@ def left_whole(choice: Choice, depth: int) -> list[Note]:
 
 
 def blocked_by(node: Node) -> str:
+    if node.op == ONCE:
+        return COMPARED_WITH_ITSELF
     if not rule_for(node):
         return f"it is the smallest form of the result of {node.origin.name!r}, and {why_no_rule(node)}"
     return f"{node.op} {node.origin.name!r} cannot be cut along any axis that its readers can"

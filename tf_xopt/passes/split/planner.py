@@ -19,9 +19,9 @@ from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.schedule import arranged
-from tf_xopt.passes.split import candidates, notes, recipes
+from tf_xopt.passes.split import candidates, notes
 from tf_xopt.passes.split.assembly import Assembly, Step
-from tf_xopt.passes.split.comparisons import pin
+from tf_xopt.passes.split.consistency import choose_consistently
 from tf_xopt.passes.split.convolutions import with_forward_convolutions
 from tf_xopt.passes.split.emit import Schedule
 from tf_xopt.passes.split.into_bodies import move_into_bodies
@@ -142,7 +142,7 @@ class Planner:
         limits = Limits(
             floor, cap, min(self.tile_ceiling, budget / 2), is_cap_exact=self.threshold < math.inf
         )
-        choice = recipes.choose(pin(move_into_bodies(graph, cap), floor), limits, target, merges)
+        choice = choose_consistently(move_into_bodies(graph, cap), limits, target, merges)
         for _ in range(2):  # opening up one softmax can bring the next one into view
             composites = {n for v, n in choice.blocked.items() if n.op in COMPOSITES and v.nbytes > cap}
             composites.update(n for n in choice.graph.nodes if is_one_long_row(n, cap))
@@ -153,7 +153,7 @@ class Planner:
             opened = with_running_state(choice.graph, composites, subjects, target.is_compiled)
             if opened is choice.graph:
                 break
-            choice = recipes.choose(pin(opened, floor), limits, target, merges)
+            choice = choose_consistently(opened, limits, target, merges)
         return choice
 
     def _peak(self, graph: Graph, budget: float) -> int:

@@ -83,7 +83,7 @@ class Choice:
 def choose(pins: Pins, limits: Limits, target: Target, merges_loops: bool) -> Choice:
     """Decides for each connected group of large values, by estimated time."""
     graph = pins.graph
-    large = dict.fromkeys(candidates(graph, limits.floor))
+    large = dict.fromkeys(value for value in candidates(graph, limits.floor) if value not in pins.stored)
     kept = {}
     for node in graph.nodes:
         if node.outputs and node.op not in storage.GIVEN and not rule_for(node):

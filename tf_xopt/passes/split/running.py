@@ -8,6 +8,7 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
+from tf_xopt.passes.same_bits.meetings import is_meeting
 from tf_xopt.passes.split.self_reference import keeps_values, path_from_reduction
 from tf_xopt.rules import rule_for
 from tf_xopt.rules.combiners import reduced_axes
@@ -46,7 +47,7 @@ def with_running_state(
         result = None
         if node.op in ("Sum", "Mean"):
             result = _one_pass_sum(rewriter, node, subjects)
-        elif node.op == "Sub" and node.inputs[0] in subjects:
+        elif node.op == "Sub" and node.inputs[0] in subjects and not is_meeting(node):
             path = path_from_reduction(node.inputs[0], node.inputs[1], ["Max"])
             if path and path[0].inputs[0] is node.inputs[0] and len(axes := reduced_axes(path[0])) == 1:
                 top = rewriter.reshape(rewriter.values[path[0].output], _kept(node.inputs[0], axes))

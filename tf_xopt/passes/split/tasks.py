@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tf_xopt.graph.ir import Node, Value
@@ -26,6 +27,11 @@ class Frame:
 
 ROOT = Frame()
 Cut = tuple[Frame | None, ...]  # for each axis; None where it is whole
+
+
+def hull(cuts: Iterable[Cut]) -> Cut:
+    """The smallest tile that holds all of these."""
+    return tuple(frames[0] if len(set(frames)) == 1 else None for frames in zip(*cuts))
 
 
 class Request(NamedTuple):

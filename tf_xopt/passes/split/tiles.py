@@ -73,19 +73,24 @@ class _TripBuilder(Builder):
         self.made[task] = combiner.partial(tile) if combiner and task.is_reducing else tile.build()
 
     def _tile(self, request: Request) -> Value:
-        value = request.value
+        value, cut = request
         if request in self._loop.computed:
-            return self.made[self._loop.computed[request]][value.index]
-        if value.contents is not None or value.extents:
+            task = self._loop.computed[request]
+            x = self.made[task][value.index]
+            # The task may make a larger tile, to serve other requests too.
+            cut = tuple(None if done else frame for done, frame in zip(task.result(value.index).cut, cut))
+            if not any(cut):
+                return x
+        elif value.contents is not None or value.extents:
             x = self.known(value)
         else:
             if value not in self.stored:
                 self.stored[value] = self.parameter(value.type)
                 self.stored[value].node.origin = value.node.origin
             x = self.stored[value]
-        windows = [self._window(frame, n) if frame else None for frame, n in zip(request.cut, value.shape)]
+        windows = [self._window(frame, n) if frame else None for frame, n in zip(cut, value.shape)]
         begin = [w.start if w and w.start else 0 for w in windows]
-        x = self.slice(x, begin, [w.size if w and w.start else n for w, n in zip(windows, value.shape)])
+        x = self.slice(x, begin, [w.size if w and w.start else n for w, n in zip(windows, x.shape)])
         for axis, window in enumerate(windows):
             if window and window.listed:
                 x = self.gather(x, window.listed, axis)
