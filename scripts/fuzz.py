@@ -103,7 +103,8 @@ def summarise(results):
     for name in ("xla", "executor", "all"):
         rows = [(v, seconds) for v, seconds in results if name in (v.back_end, "all")]
         split, refused, unjudged, failed = (
-            sum(bool(getattr(v, field)) for v, _ in rows) for field in ("is_split", "was_refused", "unjudged", "fault")
+            sum(bool(getattr(v, field)) for v, _ in rows)
+            for field in ("is_split", "was_refused", "unjudged", "fault")
         )
         each = sum(seconds for _, seconds in rows) / max(len(rows), 1)
         print(f"{name:9}{len(rows):7}{split:7}{refused:9}{unjudged:10}{failed:8}{each:12.2f}")
@@ -115,7 +116,9 @@ def summarise(results):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--first", type=int, default=0, help="the first program's number")
     parser.add_argument("--count", type=int, default=1000, help="how many programs to run")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at a time")
@@ -133,7 +136,9 @@ def main():
     numbers = arguments.show or range(arguments.first, arguments.first + arguments.count)
     results = []
     try:
-        for verdict, seconds in verdicts(numbers, arguments.jobs, 0 if arguments.show else arguments.patience):
+        for verdict, seconds in verdicts(
+            numbers, arguments.jobs, 0 if arguments.show else arguments.patience
+        ):
             results.append((verdict, seconds))
             if verdict.fault or arguments.show:
                 print(f"\n{verdict}\n", flush=True)

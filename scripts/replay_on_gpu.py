@@ -85,7 +85,9 @@ def difference(got, want):
 
 def worst_entry(got, want, magnitude):
     """The largest error of an entry against its own magnitude, in units of its type's epsilon."""
-    return np.max(np.abs(got - want) / np.maximum(magnitude, np.finfo(got.dtype).tiny)) / np.finfo(got.dtype).eps
+    return (
+        np.max(np.abs(got - want) / np.maximum(magnitude, np.finfo(got.dtype).tiny)) / np.finfo(got.dtype).eps
+    )
 
 
 def replay(folder, device, is_imagined):

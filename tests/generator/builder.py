@@ -42,7 +42,9 @@ class Builder:
         self.steps = []  # to choose from, as pairs of a name and a function
         self._scopes = [{**namespace(dtype), "rows": rows} for rows in sizes[0].each]
         self._count = 0
-        self._awkward = self.pick(["marked", "marked", "timestamps", "timestamps", "large", "small", "spread"])
+        self._awkward = self.pick(
+            ["marked", "marked", "timestamps", "timestamps", "large", "small", "spread"]
+        )
 
     def pick(self, choices):
         choices = sorted(choices) if isinstance(choices, set) else list(choices)

@@ -89,7 +89,9 @@ def _options(p, theme, kind, inputs):
         # A tile's rows then equal its columns.
         options["tensor_size_threshold"] = min(max(min(p.sizes[:2]), 2) ** 2 * p.dtype.size, largest)
     elif kind == "threshold":
-        options["tensor_size_threshold"] = max(int(largest / p.pick([1.5, 2, 2, 3, 3, 5, 9, 20])), 4 * p.dtype.size)
+        options["tensor_size_threshold"] = max(
+            int(largest / p.pick([1.5, 2, 2, 3, 3, 5, 9, 20])), 4 * p.dtype.size
+        )
     elif kind == "limit":
         # A limit that cannot be met takes seconds of search, so there is room for copies of the inputs.
         room = 2 * p.dtype.size * sum(max(x.size for x in found.arrays) for found in inputs.values())
@@ -165,7 +167,9 @@ def draw(rng, is_compiled):
     memory = str(rng.choice(["default", "threshold", "limit"], p=[0.17, 0.6, 0.23]))
     scale = "medium" if (theme.extents, memory) == ("small", "limit") else theme.extents
     extents = _extents(rng, scale)
-    is_open = theme.extents == "small" and min(extents) > 1 and rng.random() < (0.4 if name == "state" else 0.12)
+    is_open = (
+        theme.extents == "small" and min(extents) > 1 and rng.random() < (0.4 if name == "state" else 0.12)
+    )
     p = Builder(rng, dtype, data, _sizes(rng, extents, is_open), _MOST_ELEMENTS[scale], is_compiled)
     p.steps = [step for family in theme.families for step in _evenly(p, family)]
     outputs, has_tape_outside = _outputs(p, theme)
@@ -179,7 +183,9 @@ def draw(rng, is_compiled):
     calls = [0, 0] if state or "seeded draw" in p.features else [0]
     has_graph_outside = is_open and p.chance(0.4)
     if has_graph_outside and p.chance(0.7):
-        options["max_unknown_dim"] = max(max(x.arrays[c].shape, default=0) for x in inputs.values() for c in (0, 1))
+        options["max_unknown_dim"] = max(
+            max(x.arrays[c].shape, default=0) for x in inputs.values() for c in (0, 1)
+        )
     if is_open:  # under XLA, each shape costs a compilation
         calls = [*calls[1:], 1] if is_compiled and p.chance(0.6) else [0, 1, *calls[1:]]
     features = [name, *p.features, *["unknown sizes"] * is_open, *["tape outside"] * has_tape_outside]

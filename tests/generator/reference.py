@@ -45,9 +45,9 @@ _FORMATS = {
 _MOVES = set(
     """_EagerConst Identity IdentityN StopGradient PreventGradient EnsureShape Reshape ExpandDims Squeeze
     Transpose ConjugateTranspose Conj BroadcastTo Tile Fill Slice StridedSlice StridedSliceGrad ConcatV2 Pack
-    Unpack Split SplitV Pad PadV2 ReverseV2 GatherV2 GatherNd OneHot Select SelectV2 MatrixBandPart MatrixDiagV3
-    MatrixDiagPartV3 MatrixSetDiagV3 Neg Abs Max Min Maximum Minimum Relu Relu6 ReluGrad Relu6Grad TopKV2
-    ReadVariableOp ResourceGather EagerPyFunc""".split()  # noqa: SIM905
+    Unpack Split SplitV Pad PadV2 ReverseV2 GatherV2 GatherNd OneHot Select SelectV2 MatrixBandPart
+    MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 Neg Abs Max Min Maximum Minimum Relu Relu6 ReluGrad
+    Relu6Grad TopKV2 ReadVariableOp ResourceGather EagerPyFunc""".split()  # noqa: SIM905
 )
 _GIVE_WHOLE = {"ZerosLike", "OnesLike", "Sign", "Floor", "Ceil", "Round"}
 # Their error follows the sum of the terms' magnitudes, and not the result.
@@ -93,14 +93,16 @@ def _is_wide(tensor):
 
 
 class _Observer:
-    """Sees each eager op of one run. With `rng` it adds noise, and holds the run to the plain one's decisions."""
+    """Sees each eager op of a run. With `rng` it adds noise, and holds it to the plain run's decisions."""
 
     def __init__(self, program, plain=None, rng=None, strength=0.0):
         self._program, self._plain, self._rng = program, plain, rng
         self._format = _FORMATS.get(program.dtype, _DOUBLE)
         self._noise = self._format.noise * strength
         self._is_whole = {}  # by tensor
-        self._in_doubt = set()  # positions from a top-k that met a near tie, which matters only if they are read
+        self._in_doubt = (
+            set()
+        )  # positions from a top-k that met a near tie, which matters only if they are read
         self._decisions = []
         self._is_busy = False
         self._doubt = None
@@ -220,7 +222,7 @@ class _Observer:
 
 
 def _errors(op, operands, size):
-    """The rounding error of each entry, in roundings, given the result's magnitude. Zero where it is exact."""
+    """Each entry's error in roundings, given the result's magnitude. Zero where it is exact."""
     if op in _ADDITIONS:
         return size * ((operands[0] != 0) & (operands[1] != 0))
     if op == "Mul":
@@ -262,7 +264,7 @@ class Reference:
         self.refine(1)
 
     def refine(self, pairs):
-        """Each pair of runs takes the same noise with both signs, so one of them crosses any edge that is near.
+        """A pair of runs takes the same noise with both signs, so one of them crosses any nearby edge.
 
         More runs only widen the bounds, so a result that is within them needs no more.
         """

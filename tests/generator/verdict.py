@@ -35,7 +35,8 @@ class Verdict:
 
     def __str__(self):
         outcome = self.fault or (f"not judged: {self.unjudged}" if self.unjudged else "right")
-        return f"# Program {self.number} ({self.back_end}): {', '.join(self.features)}\n{self.listing}\n{outcome}"
+        title = f"# Program {self.number} ({self.back_end}): {', '.join(self.features)}"
+        return f"{title}\n{self.listing}\n{outcome}"
 
 
 def generate(number):
@@ -109,7 +110,9 @@ def _rewritten(program, verdict):
     function = tf_xopt.function(python, program.signature, autograph=False, strict=True, **program.options)
     results = program.results(_as_called(program, function), variables)
     # These arguments have a plan by now.
-    planned = program.signature if "max_unknown_dim" in program.options else program.arguments(program.calls[0])
+    planned = (
+        program.signature if "max_unknown_dim" in program.options else program.arguments(program.calls[0])
+    )
     verdict.is_split = any("loop" in e for e in json.loads(function.explain(*planned).to_json())["entries"])
     return _arrays(program, results)
 
@@ -159,9 +162,10 @@ def compare(program, reference, results, verdict):
             verdict.unjudged = "stock is outside the bounds too"
             continue
         at = tuple(np.argwhere(wrong)[0].tolist())
-        verdict.unjudged, verdict.fault = "", (
-            f"{name} is wrong in {wrong.sum()} of {wrong.size} entries. At {list(at)} it is {got[at]:.9g}, where "
-            f"stock gives {stock[name][at]:.9g} and float64 {reference.values[name][at]:.9g} "
+        verdict.unjudged = ""
+        verdict.fault = (
+            f"{name} is wrong in {wrong.sum()} of {wrong.size} entries. At {list(at)} it is {got[at]:.9g}, "
+            f"where stock gives {stock[name][at]:.9g} and float64 {reference.values[name][at]:.9g} "
             f"± {reference.bound(name)[at]:.2g}"
         )
         return

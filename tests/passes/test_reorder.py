@@ -234,7 +234,9 @@ def test_a_reassociated_chain_stays_in_range(n, dtype, size, jit):
     assert 10 * rewritten.flops < rewritten.report["flops_before"]
 
 
-@pytest.mark.parametrize("sizes", [(1e-10, 1e-25, 1e30, 1e30), (1e3, 1e25, 1e-30, 1e-30), (1, 1e-35, 1e30, 1e30)])
+@pytest.mark.parametrize(
+    "sizes", [(1e-10, 1e-25, 1e30, 1e30), (1e3, 1e25, 1e-30, 1e-30), (1, 1e-35, 1e30, 1e30)]
+)
 def test_exponents_add_up_along_a_chain(sizes, jit):
     shapes = (300, 300), (300, 300), (300, 300), (300, 1)
     args = [positive(*shape, size=size) for shape, size in zip(shapes, sizes)]

@@ -51,6 +51,7 @@ def _elementwise(op):
 ELEMENTWISE = [
     _elementwise(op)
     for op in sorted({*elementwise.UNARY, *elementwise.BROADCASTING, *elementwise.GRADIENTS, "Betainc"})
+    if op != elementwise.ONCE
 ]
 _WINDOW = {"ksize": [1, 2, 2, 1], "strides": [1, 2, 2, 1], "padding": "VALID"}
 _CUBE = {"ksize": [1, 2, 2, 2, 1], "strides": [1, 2, 2, 2, 1], "padding": "VALID"}

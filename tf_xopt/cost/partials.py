@@ -148,9 +148,6 @@ def _pieces(length: int, longest: int, is_exact: bool) -> int:
         small = min(range(root, root // 2, -1), key=lambda n: (-length % n, n.bit_count() > 1))
         large = -(-length // small)
         # A block takes the larger factor if it can, unless that costs a row its loads of aligned pairs.
-        if length % 2:
-            keeps_pairs = large % 2 == 1
-        else:
-            keeps_pairs = small % 2 == 1 or large % 2 == 0 or large > 2 * small
+        keeps_pairs = large % 2 == 1 if length % 2 else small % 2 == 1 or large % 2 == 0 or large > 2 * small
         pieces = small if large <= longest and (keeps_pairs or longest == _LONGEST_COLUMN) else large
     return pieces + _pieces(pieces, longest, is_exact)

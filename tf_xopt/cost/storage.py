@@ -6,7 +6,7 @@ from tf_xopt.cost.partials import is_one_reduction, partial_bytes
 from tf_xopt.cost.target import Target
 from tf_xopt.graph.ir import EXTENTS, PARAMETER, WHILE_OPS, Graph, Node, Value, invariant_operands
 from tf_xopt.rules import Kind, Rule, rule_for
-from tf_xopt.rules.elementwise import IDENTITIES
+from tf_xopt.rules.elementwise import IDENTITIES, ONCE
 from tf_xopt.rules.layout import RESHAPES
 from tf_xopt.rules.linear_algebra import FACTORISATIONS, SOLVES
 from tf_xopt.rules.neural import CONVOLUTIONS
@@ -19,6 +19,7 @@ GIVEN = frozenset(
 ALIASES = (
     IDENTITIES | RESHAPES | {"EnsureShape", "Bitcast", "IdentityN", "CheckNumerics", "XlaOptimizationBarrier"}
 )
+_BARRIERS = ("XlaOptimizationBarrier", ONCE)  # aliases that nothing is fused through
 UPDATES = frozenset(["XlaDynamicUpdateSlice", "TensorListSetItem", "TensorListPushBack", "TensorListPopBack"])
 _PACKING_BYTES = 2 * 10**6
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches the executor lays out at a time
@@ -66,7 +67,7 @@ def views_among(
         kind = rule.kind if rule and not (on_gpu and node.op in _ITERATED) else None
         can_fuse, count = False, 1
         kernel: Node | None = node
-        if node.op in ALIASES and node.op != "XlaOptimizationBarrier":
+        if node.op in ALIASES and node.op not in _BARRIERS:
             result = node.output
             can_fuse, count = fusing.get(result, False) and result not in outputs, readers.get(result, 1)
             kernel = kernels.get(result)

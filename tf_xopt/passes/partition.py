@@ -81,7 +81,7 @@ def _stays_outside(node: Node, is_distributed: bool) -> bool:
     return (
         node.op in (PARAMETER, "Assert")
         or _is_refused(node)
-        or registry.signature(node.op) is None
+        or (registry.signature(node.op) is None and node.op != ONCE)
         or any(
             v.dtype == RESOURCE for v in (values if is_distributed else node.outputs) if not node.subgraphs
         )

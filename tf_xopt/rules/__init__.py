@@ -2,6 +2,7 @@
 
 from tf_xopt.rules import (  # noqa: F401 (importing a family registers it)
     contractions,
+    distance_repair,
     elementwise,
     indexing,
     layout,

@@ -160,11 +160,15 @@ _TABLE: dict[str, Describe] = {}
 
 
 def describes(ops: str | Iterable[str], splits: str) -> Callable[[Describe], Describe]:
-    """Registers a function that gives these ops' rule, or None for a form that it does not cover."""
+    """Registers a function that gives these ops' rule, or None for a form that it does not cover.
+
+    A rule with no `splits` covers only nodes that a pass made, and the manual leaves it out.
+    """
     names = tuple(ops.split() if isinstance(ops, str) else sorted(ops))
 
     def register(describe: Describe) -> Describe:
-        FAMILIES.append(Family(names, splits))
+        if splits:
+            FAMILIES.append(Family(names, splits))
         _TABLE.update(dict.fromkeys(names, describe))
         return describe
 
@@ -213,7 +217,7 @@ def _holds_for_any_size(node: Node, rule: Rule) -> bool:
 def why_no_rule(node: Node) -> str:
     if not node.is_pure and not node.subgraphs:
         return f"{node.op} is stateful or unknown, so it must run once, on whole tensors"
-    if node.op not in _TABLE:
+    if not any(node.op in family.ops for family in FAMILIES):
         return f"{node.op} has no rule for running in tiles"
     if not all(value.is_static for value in (*node.inputs, *node.outputs)):
         return f"{node.op} has a size that is unknown before it runs"

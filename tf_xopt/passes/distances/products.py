@@ -14,8 +14,8 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, Shape, TensorType
 from tf_xopt.passes.context import Context
-from tf_xopt.passes.distances.repair import repaired
 from tf_xopt.passes.distances.unrolling import LONGEST_UNROLLED, feature_axis, is_elementwise
+from tf_xopt.rules.distance_repair import repaired
 
 # Over d features the product form is off by at most d·2⁻⁵²·(‖x‖² + ‖y‖²), and the written sum by
 # d·2⁻²⁴ of the distance. So a distance above this share of the norms has a quarter of the written error.

@@ -66,7 +66,9 @@ def unscaled(builder: Builder, x: Scaled) -> Value:
     form, value = _format(x.value.dtype), x.value
     if value.dtype.is_complex:  # a complex division squares its divisor
         parts = (builder.op(op, value, Tout=form.real) for op in ("Real", "Imag"))
-        return builder.op("Complex", *(unscaled(builder, Scaled(p, x.exponent)) for p in parts), Tout=value.dtype)
+        return builder.op(
+            "Complex", *(unscaled(builder, Scaled(p, x.exponent)) for p in parts), Tout=value.dtype
+        )
     most = 2 * (form.bias - 1)
     exponent = builder.clip(x.exponent, -most, most)
     half = builder.map("RightShift", exponent, 1)

@@ -13,7 +13,7 @@ from tf_xopt.graph.attributes import ShapeAttr
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import TensorType
-from tf_xopt.rules.rule import _TABLE, Kind, Rule, axes, broadcast_labels
+from tf_xopt.rules.rule import Kind, Rule, Tile, axes, broadcast_labels, describes
 
 # Marks a call as a repair, and holds the position of the points' feature axis.
 _FEATURE_AXIS = "_xopt_repairs_distances"
@@ -56,7 +56,8 @@ def repaired(builder: Builder, estimate: Value, x: Value, y: Value, weight: Valu
     return builder.add("PartitionedCall", operands, [estimate.type], **attrs).output
 
 
-def _describe(node: Node) -> Rule | None:
+@describes("PartitionedCall", "")
+def _repair(node: Node) -> Rule | None:
     if _FEATURE_AXIS not in node.attrs or len(node.inputs) != 4:
         return None
     axis, result = node.attrs[_FEATURE_AXIS], node.output
@@ -64,17 +65,13 @@ def _describe(node: Node) -> Rule | None:
     for value in node.inputs[1:]:
         labels = broadcast_labels(value.shape[:axis] + value.shape[axis + 1 :], result.shape)
         operands.append((*labels[:axis], None, *labels[axis:]))
-    return Rule(
-        Kind.OTHER,
-        operands,
-        [axes(result)],
-        result.size,  # the test for NaN, which is all that most tiles need
-        rebuild=lambda tile: repaired(tile.builder, *tile.operands, axis=axis),  # type: ignore[misc]
-    )
 
+    def rebuild(tile: Tile) -> Value:
+        estimate, x, y, weight = tile.operands
+        return repaired(tile.builder, estimate, x, y, weight, axis)
 
-# Calls in general have no rule, so they are no family in the manual.
-_TABLE["PartitionedCall"] = _describe
+    # The test for NaN is all the work that most tiles need.
+    return Rule(Kind.OTHER, operands, [axes(result)], result.size, rebuild=rebuild)
 
 
 def _is_nan(builder: Builder, x: Value) -> Value:
