@@ -17,11 +17,12 @@ def assert_same_gradients(fn, args, pass_name):
     entries = json.loads(report.to_json())["entries"]
     assert (pass_name, "rewritten") in [(entry["pass_name"], entry["kind"]) for entry in entries]
 
-    def stored(*args):
-        return tf.graph_util.import_graph_def(graph_def, dict(zip(inputs, args)), outputs)
+    def gradients(graph_def):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            sources = [tf.constant(arg) for arg in arrays]
+            results = tf.graph_util.import_graph_def(graph_def, dict(zip(inputs, sources)), outputs)
+            return session.run([tf.convert_to_tensor(g) for g in tf.gradients(results, sources)])
 
-    def gradients(function):
-        return tf.function(lambda *xs: tf.gradients(function(*xs), xs), autograph=False)(*args)
-
-    for got, want in zip(gradients(stored), gradients(fn), strict=True):
-        np.testing.assert_allclose(tf.convert_to_tensor(got), want, rtol=1e-4, atol=1e-5)
+    arrays = [arg.numpy() for arg in args]
+    for got, want in zip(gradients(graph_def), gradients(concrete.graph.as_graph_def()), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)

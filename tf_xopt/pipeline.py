@@ -38,6 +38,7 @@ from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import FORMAT_VERSION, Report
+from tf_xopt.rules.distance_repair import with_repairs_inlined
 
 PIPELINE: Mapping[str, Pass] = {
     "simplify": simplify.run,
@@ -113,7 +114,7 @@ def optimize(
     changed = run.changed_by()
     saves_memory = report.peak_bytes_after < report.peak_bytes_before
     is_worth_running = any(name not in _PREPARATORY for name in changed) or saves_memory
-    return Outcome(run.graph, report, is_worth_running, run.target.is_compiled)
+    return Outcome(with_repairs_inlined(run.graph), report, is_worth_running, run.target.is_compiled)
 
 
 def unchanged(graph: Graph, options: Options, reason: str) -> Report:

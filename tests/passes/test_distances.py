@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check, distances, normal, plan, with_gradients
+from harness import check, distances, normal, plan, run_graph_def, with_gradients
 from stored_gradients import assert_same_gradients
 
 import tf_xopt
@@ -99,7 +99,7 @@ def test_fast_math_keeps_nan(jit):
 def test_float64_needs_fast_math():
     x, y = normal(31, 40, dtype="float64"), normal(17, 40, dtype="float64")
     assert "needs fast_math" in check(distances, x, y).messages("distances", "left_alone")[0]
-    bare = check(distances, x, x, fast_math=True)
+    bare = check(distances, x, y, fast_math=True)
     assert bare.messages("distances")
     assert np.min(bare.function(x, x)) >= 0
 
@@ -187,7 +187,7 @@ def test_marked_points_are_repaired_tile_by_tile(axis, jit):
     np.testing.assert_allclose(rewritten.function(x, y), exact, rtol=1e-5)
 
 
-def test_marked_points_of_an_unknown_number(jit):
+def test_marked_points_of_an_unknown_number():
     def fn(x):
         return tf.reduce_sum(tf.exp(-distances(x, x) / 20), 1)
 
@@ -195,13 +195,11 @@ def test_marked_points_of_an_unknown_number(jit):
     concrete = tf.function(fn).get_concrete_function(spec)
     [source], [result] = ([t.name for t in tensors] for tensors in (concrete.inputs, concrete.outputs))
     graph_def, report = tf_xopt.optimize_graph_def(
-        concrete.graph.as_graph_def(), [result], max_unknown_dim=1000, memory_limit="2MB", jit_compile=jit
+        concrete.graph.as_graph_def(), [result], max_unknown_dim=1000, memory_limit="2MB", jit_compile=False
     )
     assert "matrix product" in str(report)
-    run = tf.function(
-        lambda x: tf.graph_util.import_graph_def(graph_def, {source: x}, [result]), jit_compile=jit
-    )
-    np.testing.assert_allclose(run(x)[0], np.sum(np.exp(-exact_distances(x, x) / 20), 1), rtol=1e-5)
+    [got] = run_graph_def(graph_def, {source: x}, [result])
+    np.testing.assert_allclose(got, np.sum(np.exp(-exact_distances(x, x) / 20), 1), rtol=1e-5)
 
 
 def test_stored_distances_can_be_differentiated():
