@@ -42,8 +42,7 @@ def near_one(builder: Builder, x: Scaled) -> Scaled:
     Tiny entries stop short of 1, so that a sum of products is no larger than the other operand.
     """
     form, value = _format(x.value.dtype), x.value
-    sizes = builder.op("ComplexAbs", value, Tout=form.real) if value.dtype.is_complex else None
-    sizes = sizes or builder.map("Abs", value)
+    sizes = builder.fold("Maximum", (builder.map("Abs", part) for part in _parts(builder, value)))
     counts = builder.map("Greater", sizes, 0)  # false for NaN too
 
     def exponent_of(op: str, neutral: float, offset: int) -> Value:
@@ -65,17 +64,16 @@ def unscaled(builder: Builder, x: Scaled) -> Value:
         return x.value
     form, value = _format(x.value.dtype), x.value
     if value.dtype.is_complex:  # a complex division squares its divisor
-        parts = (builder.op(op, value, Tout=form.real) for op in ("Real", "Imag"))
-        return builder.op(
-            "Complex", *(unscaled(builder, Scaled(p, x.exponent)) for p in parts), Tout=value.dtype
-        )
+        parts = [unscaled(builder, Scaled(part, x.exponent)) for part in _parts(builder, value)]
+        return builder.op("Complex", *parts, Tout=value.dtype)
     most = 2 * (form.bias - 1)
     exponent = builder.clip(x.exponent, -most, most)
     half = builder.map("RightShift", exponent, 1)
     for part in (half, builder.map("Sub", exponent, half)):
         bits = builder.map("LeftShift", builder.map("Sub", form.bias, part), form.fraction_bits)
-        # Grappler regroups a run of multiplications, and leaves divisions as they are.
         value = builder.map("RealDiv", value, _bitcast(builder, bits, form.real))
+        # This changes nothing, and stops XLA and Grappler from multiplying the two divisors together.
+        value = builder.select(builder.map("Equal", value, value), value, np.nan)
     return value
 
 
@@ -85,3 +83,9 @@ def product_exponent(builder: Builder, a: Value | None, b: Value | None) -> Valu
 
 def _bitcast(builder: Builder, x: Value, dtype: DType) -> Value:
     return builder.add("Bitcast", [x], [TensorType(dtype, x.shape)], type=dtype).output
+
+
+def _parts(builder: Builder, x: Value) -> list[Value]:
+    """The real and imaginary ones, or a real tensor itself."""
+    real = _format(x.dtype).real
+    return [builder.op(op, x, Tout=real) for op in ("Real", "Imag")] if x.dtype.is_complex else [x]
