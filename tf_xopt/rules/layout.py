@@ -16,7 +16,8 @@ def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], li
         groups: tuple[list[int], list[int]] = ([], [])
         sizes = [1, 1]
         while not groups[0] or sizes[0] != sizes[1]:
-            side = int(sizes[1] < sizes[0])
+            # An unknown size may be planned as 1, and then only divisibility shows which side is behind.
+            side = int(sizes[1] < sizes[0] or (sizes[0] != sizes[1] and not sizes[0] % sizes[1]))
             groups[side].append(remaining[side].pop())
             sizes[side] *= (source, target)[side][groups[side][-1]]
         yield groups

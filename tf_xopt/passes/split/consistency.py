@@ -78,8 +78,8 @@ class _Placement:
 
     def is_consistent(self, meeting: Meeting) -> bool:
         subject, node = meeting.subject, meeting.node
-        if subject not in self._recipes:
-            return True
+        if subject not in self._recipes:  # but it may have been one when an earlier loop was formed
+            return self._running[subject.node] <= {self._sink_of.get(subject.node)}
         if node is None:
             return self._is_one_computation(subject, self._running[subject.node], None)
         places: set[Loop | None] = {*self._running[node]}
