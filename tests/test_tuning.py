@@ -120,9 +120,10 @@ def test_tune_fit_and_export(timed, tmp_path, capsys):
     nodes, configurations = len(tile["node_opcode"]), len(tile["config_runtime"])
     assert (tile["node_feat"].shape, tile["config_feat"].shape) == ((nodes, 140), (configurations, 24))
     assert len(tile["edge_index"])
-    assert tile["config_runtime"][:3].tolist() == [10**6, 10**3, 1]
+    # The clock times a few trips, which are scaled up to the whole loop.
+    assert tile["config_runtime"][:3].tolist() == pytest.approx([10**6, 10**3, 1], rel=0.25)
     assert (tile["edge_index"][:, 0] > tile["edge_index"][:, 1]).all()
-    assert tile["config_runtime_normalizers"].tolist() == [10**6] * configurations
+    assert tile["config_runtime_normalizers"].tolist() == [tile["config_runtime"][0]] * configurations
     assert layout["node_config_feat"].shape == (
         len(layout["config_runtime"]),
         len(layout["node_config_ids"]),

@@ -37,7 +37,7 @@ def train(strategy, wrap_loss=lambda f: f, wrap_step=lambda f: f, wrap_run=tf.fu
         with tf.GradientTape() as tape:
             value = loss(x)
         total = tf.distribute.get_replica_context().all_reduce("sum", tape.gradient(value, weights))
-        weights.assign_sub(1e-5 * total)
+        weights.assign_add(1e-5 * total)
         return value, kernel_product(x, Y, total)
 
     rows = strategy.experimental_distribute_values_from_function(lambda c: X + c.replica_id_in_sync_group)

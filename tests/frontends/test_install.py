@@ -74,7 +74,7 @@ def test_keras(jit, tmp_path):
 def test_one_keras_model(tmp_path):
     want = exercise(attention_model(dropout=0, jit_compile=False))
     model = tf_xopt.optimize_model(attention_model(dropout=0), memory_limit="500KB", dump_to=tmp_path)
-    assert_close(exercise(model), want)
+    assert_close(exercise(model), want, tolerance=1e-3)  # some logits are sums that nearly cancel
     assert len(split_reports(tmp_path)) >= 4
 
 

@@ -104,7 +104,8 @@ def _sorted_with_nan(p, a, s):
     marked = f"tf.where({p.fresh(*s, data='whole')} > 1, tf.constant(np.nan, dtype), {a})"
     order = p.pick(["ASCENDING", "DESCENDING"])
     part = p.add(f"tf.sort({a})[..., :1]")  # raises for an operand that cannot be sorted
-    p.lines[-1] = f"{part} = tf.sort({marked}, direction='{order}')[..., {p.pick([':2', '-2:'])}]"
+    ends = f"tf.sort({marked}, direction='{order}')[..., {p.pick([':2', '-2:'])}]"
+    p.lines[-1] = f"{part} = tf.cast(tf.math.is_nan({ends}), dtype)"
     return part
 
 

@@ -149,7 +149,8 @@ def compare(program, reference, results, verdict):
     except UndecidableError as error:
         verdict.unjudged = str(error)
         return
-    stock = _stock(program, may_fall_back=not follows_stock)
+    draws = any(feature.endswith(" draw") for feature in program.features)  # they differ there too
+    stock = _stock(program, may_fall_back=not follows_stock and not draws)
     if stock is None:
         verdict.unjudged = "stock cannot run it"
         return

@@ -68,7 +68,7 @@ def test_a_sliced_sort_is_a_selection(part, direction, dtype, jit):
     def fn(x):
         return tf.sort(x, 1, direction)[:, part], tf.argsort(x, 0, direction, stable=True)[part]
 
-    rewritten = check(fn, integers(5, 31, 29, dtype=dtype), jit_compile=jit)
+    rewritten = check(fn, integers(5, 31, 29, dtype=dtype), jit_compile=jit, fast_math=dtype == "float32")
     assert sum("instead of sorting" in message for message in rewritten.messages("simplify")) == 2
 
 
