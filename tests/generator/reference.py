@@ -126,7 +126,7 @@ class _Observer:
             return
         self._is_busy = True
         try:
-            self._visit(op, list(inputs), attrs, outputs)
+            self._visit(tf.compat.as_str(op), list(inputs), attrs, outputs)
         except UndecidableError as error:  # TensorFlow may be calling from C
             self._doubt = str(error)
         finally:

@@ -200,6 +200,7 @@ PARTS = {
 }  # fmt: skip
 
 # Where a value `a` and its part `b` meet in something discontinuous, or that has a discontinuous gradient.
+_HINGES = ["tf.nn.relu({} - {})", "tf.abs({} - {})", "tf.maximum({}, {})"]
 MEETINGS = {
     "comparison": lambda p, a, b: f"tf.cast({_compared(p, a, b)}, dtype)",
     "threshold": lambda p, a, b: f"tf.where({_compared(p, a, b)}, {a}, {p.fresh()})",
@@ -208,7 +209,8 @@ MEETINGS = {
     "ratio": lambda p, a, b: p.pick([f"tf.floor({a} / {b})", f"tf.cast({a} / {b} >= 1, dtype)"]),
     "first match": lambda p, a, b: f"tf.cast(tf.argmax(tf.cast({a} >= {b}, dtype), -1), dtype)",
     "argmax of a clip": lambda p, a, b: f"tf.cast(tf.argmax(tf.minimum({a}, {b}), -1), dtype)",
-    "hinge": lambda p, a, b: p.pick([f"tf.nn.relu({a} - {b})", f"tf.abs({a} - {b})", f"tf.maximum({a}, {b})"]),
+    # Only the gradient jumps. The last term gives the value room for the rounding of its operands.
+    "hinge": lambda p, a, b: p.pick(_HINGES).format(a, b) + f" + {a} / 8",
 }  # fmt: skip
 
 
@@ -217,7 +219,7 @@ def _exponential(p, a, s):
     reach = p.pick([0.91, 0.91, 0.5]) * math.log(p.dtype.max)
     if p.chance(0.5):
         return f"tf.exp({p.pick([1, 1, -1]) * math.floor(reach) - 2} + 2 * tf.tanh({_scaled(p, a)}))"
-    return f"tf.exp({a} * {float(np.float32(reach / p.magnitude(a)))})"
+    return f"tf.exp({a} * {float(np.float32(reach / max(p.magnitude(a), 1e-30)))})"
 
 
 def _normalised(p, a, s):
