@@ -2,7 +2,7 @@
 
 import pytest
 import tensorflow as tf
-from harness import check, kernel_arguments, kernel_product, normal, plan, with_gradients
+from harness import check, distances, kernel, kernel_arguments, kernel_product, normal, plan, with_gradients
 
 needs_gpu = pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="there is no GPU")
 
@@ -38,6 +38,37 @@ def test_what_a_gpu_fuses_gets_no_loop(fn):
 )
 def test_products_with_a_vector_are_spelled_out(fn):
     assert "spelled out" in check(fn, normal(2100, 1), normal(2003, 1), device="gpu").messages("split")[0]
+
+
+LONG_REDUCTIONS = {
+    "product": lambda x, y: kernel(x, y) @ y[:, :1],
+    "transposed product": lambda x, y: tf.matmul(kernel(x, y), x[:, :1], transpose_a=True),
+    "row minimum": lambda x, y: tf.reduce_min(distances(x, y), 1),
+    "column sum": lambda x, y: tf.reduce_sum(kernel(x, y), 0),
+    "row argmin": lambda x, y: tf.argmin(distances(x, y), 1),
+    "gradients": with_gradients(lambda x, y: tf.reduce_sum(tf.reduce_sum(kernel(x, y), 1) ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", LONG_REDUCTIONS)
+def test_partial_results_are_tiled_only_where_the_limit_needs_it(name):
+    x = tf.TensorSpec([250_000, 3])
+    if name != "gradients":  # whose tensors have several readers, and are stored
+        roomy = plan(LONG_REDUCTIONS[name], x, x, device="gpu", memory_limit="8GB")
+        assert not roomy.loops
+        assert roomy.peak >= 250_000 * 500 * 4  # rows times the root of the columns
+    tight = plan(LONG_REDUCTIONS[name], x, x, device="gpu", memory_limit="100MB")
+    assert tight.loops
+    assert tight.peak <= 100e6
+
+
+@pytest.mark.parametrize("name", LONG_REDUCTIONS)
+def test_values_of_tiles_that_are_sized_by_partial_results(name):
+    shapes = [(20_011, 3), (601, 3)]
+    x, y = (
+        normal(*shape) for shape in (shapes if "column" in name or "transposed" in name else shapes[::-1])
+    )
+    assert check(LONG_REDUCTIONS[name], x, y, device="gpu", memory_limit="300KB").loops
 
 
 @needs_gpu
