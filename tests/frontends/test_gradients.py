@@ -5,7 +5,17 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, assert_computes, integers, kernel, kernel_arguments, kernel_product, normal
+from harness import (
+    assert_close,
+    assert_computes,
+    integers,
+    kernel,
+    kernel_arguments,
+    kernel_product,
+    normal,
+    quietly,
+    with_gradients,
+)
 
 import tf_xopt
 
@@ -175,3 +185,17 @@ def test_a_loop_with_side_effects_falls_back_or_is_refused():
     assert trips.numpy() == 4
     with pytest.raises(tf_xopt.MemoryLimitError, match="side effects"):
         gradients(tf_xopt.function(fn, jit_compile=False, memory_limit=LIMIT), X)
+
+
+def test_a_branch_that_saves_values_of_unknown_size():
+    def loss(x, y):
+        k = tf.matmul(x, y, transpose_b=True)
+
+        def shifted():
+            return tf.reduce_sum(tf.sin(k + tf.cast(tf.range(tf.shape(k)[1]), tf.float32)), 1)
+
+        return tf.reduce_sum(tf.cond(x[0, 0] > 99, lambda: x[:, 0], shifted) ** 2)
+
+    x, y, step = normal(31, 5), normal(29, 5), with_gradients(loss)
+    ours = tf_xopt.function(step, [tf.TensorSpec([None, 5])] * 2, autograph=False, tensor_size_threshold=1000)
+    assert_computes(quietly(ours, x, y), step, x, y)

@@ -29,6 +29,7 @@ from tf_xopt.graph.ir import (
     behind_identities,
     post_order,
 )
+from tf_xopt.graph.subgraphs import with_sized_fakes
 from tf_xopt.graph.types import UNKNOWN, Shape, Symbol, TensorType, refined, with_extents
 
 Locator = Callable[[str, str], str]  # from a function's name and a node's name to a source line
@@ -277,11 +278,11 @@ class Importer:
             body, arguments = self._loop_body(scope, attrs["body"].name, inputs)
             return {**attrs, "body": body, "cond": self._subgraph(scope, attrs["cond"].name, arguments)}
         arguments = [Argument(v.type, v.contents) for v in (inputs[1:] if op in BRANCH_OPS else inputs)]
+        graphs = [self._subgraph(scope, r.name, arguments, bool(attrs.get(MUST_COMPILE))) for r in flat]
+        loaded = (with_sized_fakes(graph, graphs) for graph in graphs)
 
         def load(reference: Any) -> Any:
-            if isinstance(reference, tuple):
-                return tuple(map(load, reference))
-            return self._subgraph(scope, reference.name, arguments, bool(attrs.get(MUST_COMPILE)))
+            return tuple(map(load, reference)) if isinstance(reference, tuple) else next(loaded)
 
         return {**attrs, **{key: load(reference) for key, reference in references.items()}}
 
@@ -333,6 +334,8 @@ def _decode_attrs(
             recorded = [attributes.decode_shape(shape) for shape in attr.list.shape]
         if key not in _DERIVED_ATTRS or signature is None:
             attrs[key] = attributes.decode(attr)
+    if node_def.op in BRANCH_OPS and recorded:  # a zero may be a FakeParam's word for an unknown size
+        recorded = [None if shape and 0 in shape else shape for shape in recorded]
     if node_def.op == "Const" and "value" in attrs:
         recorded = [attrs["value"].type.shape]
     if node_def.op == "Placeholder" and "shape" in node_def.attr:

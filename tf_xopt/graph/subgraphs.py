@@ -1,10 +1,11 @@
-"""Changing the operands of a loop, branch or call."""
+"""Changing the operands and results of a loop, branch or call."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tf_xopt.graph.attributes import ShapeAttr
-from tf_xopt.graph.ir import BRANCH_OPS, WHILE_OPS, Graph, Node, Value
+from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.ir import BRANCH_OPS, WHILE_OPS, Graph, Node, Value, behind_identities
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter
 
@@ -51,3 +52,22 @@ def with_more_operands(
     copy = builder.append(node.op, operands, attrs, types)
     copy.name, copy.trips = node.name, node.trips
     return copy
+
+
+def with_sized_fakes(branch: Graph, siblings: Sequence[Graph]) -> Graph:
+    """Gives each FakeParam the shape of the result that it stands in for.
+
+    Under XLA, a branch returns one for each value that a sibling saves for its gradient. Sizes that the trace
+    left unknown are zero in it.
+    """
+    builder, outputs = Builder(), list(branch.outputs)
+    for position, results in enumerate(zip(*(sibling.outputs for sibling in siblings))):
+        real = [value.type for value in results if behind_identities(value).op != "FakeParam"]
+        if len(real) != 1 or not real[0].is_static or has_extents(real[0].shape):
+            continue
+        if outputs[position].type.shape != real[0].shape:
+            attrs = {"dtype": real[0].dtype, "shape": ShapeAttr.of(real[0].shape)}
+            outputs[position] = builder.add("FakeParam", [], real, **attrs).output
+    if not builder.nodes:
+        return branch
+    return replace(branch, nodes=[*branch.nodes, *builder.nodes], outputs=outputs).pruned()
