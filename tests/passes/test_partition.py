@@ -71,3 +71,13 @@ def test_what_compiles_whole_is_not_partitioned(options):
         return tf.linalg.cholesky(kernel(x, x) + tf.eye(203))
 
     assert not plan(fn, X, **options).messages("partition")
+
+
+def test_a_branch_that_cannot_be_taken_may_hold_anything():
+    def fn(x):
+        def through_text():
+            return tf.strings.to_number(tf.strings.as_string(x))
+
+        return tf.cond(tf.constant([2])[0] > 4, through_text, lambda: 2 * x)
+
+    assert_computes(plan(fn, X).function(X), tf.function(fn, autograph=False), X)

@@ -159,7 +159,11 @@ class Program:
 
     def _optimize(self, graph: Graph) -> pipeline.Outcome:
         default_limit = devices.memory_bytes(self._options.device) / 2
-        return pipeline.optimize(graph, self._options, default_limit, tuner=tuner_for(self._options, graph))
+        tuner = tuner_for(self._options, graph)
+        outcome = pipeline.optimize(graph, self._options, default_limit, tuner=tuner)
+        # Import drops a branch that cannot be taken, for which XLA would still refuse the original.
+        outcome.is_worth_running |= outcome.is_compiled and self.source.calls_uncompilable_op
+        return outcome
 
     def _plan_saving(self, keys: tuple[Key, ...]) -> pipeline.Outcome:
         return self._optimize(residuals.saving(self._graph, keys))

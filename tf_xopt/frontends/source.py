@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_xopt import tf_internals
-from tf_xopt.graph import attributes
+from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.exporter import Exported, export, without_parameters
 from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.ir import Graph, post_order
@@ -83,6 +83,12 @@ class Source:
     def has_any_of(self, ops: Container[str]) -> bool:
         bodies = (self._graph_def.node, *(function.node_def for function in self._graph_def.library.function))
         return any(node.op in ops for body in bodies for node in body)
+
+    @functools.cached_property
+    def calls_uncompilable_op(self) -> bool:
+        """Whether a branch, loop or call holds an op that XLA has no kernel for."""
+        ops = {node.op for function in self._graph_def.library.function for node in function.node_def}
+        return any(registry.signature(op) and not registry.has_xla_kernel(op) for op in ops)
 
     def graph(self, arguments: Sequence[Argument]) -> Graph:
         traced = self.concrete.graph
