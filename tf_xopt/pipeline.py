@@ -144,7 +144,7 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
             after, stage = rewrite(before, own), run.graph
             if after is not before:
                 target = replace(run.target, is_compiled=run.target.is_compiled and name != "partition")
-                stage = unmarked(after, target)
+                stage = unmarked(after, target, keeps_gradient=context.is_stored)
                 verify(run.graph, stage, check_types=context.options.strict)
                 verify_same_bits(after)
                 run.target, tagged = target, tagged and after

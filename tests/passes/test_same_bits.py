@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, check, imported, integers, normal, plan, with_gradients
+from harness import assert_close, check, distances, imported, integers, normal, plan, with_gradients
 
 import tf_xopt
 from tf_xopt import pipeline
@@ -119,6 +119,17 @@ def test_reordering_does_not_compute_an_entry_apart_from_its_matrix(name):
     x, y = normal(N, 128), normal(N, 128, seed=1)
     rewritten = check(lambda x, y: IN_ONE_TILE[name](scores(x, y)), x, x + y / 10)
     assert not rewritten.messages("reorder")
+
+
+def test_xla_cannot_compute_an_unrolled_distance_once_for_each_reader():
+    def first_again(x):
+        d = distances(x, x)
+        return count(d == d[:, :1])
+
+    rewritten = plan(first_again, normal(24, 3))
+    assert rewritten.messages("distances")
+    assert "opt-barrier" in rewritten.function.experimental_get_compiler_ir(normal(24, 3))("hlo")
+    np.testing.assert_array_equal(rewritten.function(normal(24, 3)), 1)
 
 
 def test_a_diagonal_that_nothing_can_tell_from_its_matrix_is_still_computed_apart():

@@ -116,18 +116,17 @@ def without_idle_tags(graph: Graph, among: Container[Tag] | None = None) -> Grap
     return _without_tags(graph, {pair for pair in tagged - busy if among is None or pair[1] in among})
 
 
-def unmarked(graph: Graph, target: Target, is_in_loop: bool = False) -> Graph:
+def unmarked(graph: Graph, target: Target, keeps_gradient: bool = False) -> Graph:
     """The graph in stock ops.
 
-    XLA may fuse a subject into each of its readers, and round it differently in each. That is the user's own
-    lot where the graph is as written. In and beside our loops, a barrier has it stored.
+    XLA may fuse a subject into each of its readers, and round it differently in each, so a barrier has it
+    stored. A barrier has no gradient. With `keeps_gradient`, only a graph that has lost its own to a
+    generated loop gets any.
     """
     if not is_marked(graph):
         return graph
-    is_fenced = is_in_loop or any(node.trips for inner in graph.walk() for node in inner.nodes)
-    graph = map_subgraphs(
-        graph, lambda node, sub: unmarked(sub, target.inside(node, sub), is_in_loop or bool(node.trips))
-    )
+    is_fenced = not keeps_gradient or any(node.trips for inner in graph.walk() for node in inner.nodes)
+    graph = map_subgraphs(graph, lambda node, sub: unmarked(sub, target.inside(node, sub), not is_fenced))
     rewriter = Rewriter(graph)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
