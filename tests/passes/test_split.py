@@ -288,6 +288,21 @@ def test_a_stateful_draw_is_made_once(jit):
     np.testing.assert_allclose(rewritten.function(X, Y), 1, rtol=1e-5)
 
 
+@pytest.mark.parametrize("algorithm", ["philox", "auto_select"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(83, 96), (83, 97), (1701, 1601)])
+def test_a_draw_from_a_constant_seed(shape, dtype, algorithm, jit):
+    """TensorFlow folds a small one before XLA sees it, with other bits than XLA's."""
+
+    def fn(x):
+        k = x * tf.random.stateless_uniform(shape, [3, 4], dtype=dtype, alg=algorithm)
+        return tf.reduce_sum(k, 1), tf.random.stateless_normal([5], [1, 2], alg=algorithm)
+
+    x = integers(9, shape[1], dtype=dtype)
+    options = {"tensor_size_threshold": shape[0] * shape[1], "jit_compile": jit}
+    assert quietly(check, fn, x, tolerance=1e-5, **options).loops
+
+
 def test_the_threshold_and_the_split_size():
     rewritten = check(kernel_product, X, Y, V, tensor_size_threshold="50KB", tensor_split_size="5KB")
     [loop] = rewritten.loops

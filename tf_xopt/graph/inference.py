@@ -79,8 +79,12 @@ def infer_contents(node: Node) -> Sequence[Contents] | None:
         return None
     if op not in DATA_DEPENDENT_OPS and not all(v.is_static and v.size <= SMALL for v in node.outputs):
         return None
-    operands = tuple(Literal(value.contents) for value in inputs)
-    return registry.evaluate(op, _frozen(node.attrs), operands, len(node.outputs))
+    return evaluated(node, tuple(Literal(value.contents) for value in inputs))
+
+
+def evaluated(node: Node, operands: tuple[Literal, ...]) -> tuple[np.ndarray, ...] | None:
+    """The node's results for these operands, or None if its kernel fails."""
+    return registry.evaluate(node.op, _frozen(node.attrs), operands, len(node.outputs))
 
 
 def _measure(op: str, value: Value, dtype: DType) -> Contents:

@@ -31,7 +31,9 @@ def _uniform(node: Node) -> Rule | None:
         low, high = (builder.slice_axis(counter, 0, word, 1) for word in (0, 1))
         moved = builder.map("AddV2", low, builder.cast(builder.map("FloorDiv", offset, per_count), UINT64))
         carried = builder.map("AddV2", high, builder.cast(builder.map("Less", moved, low), UINT64))
-        source = [key, builder.concat([moved, carried], 0), algorithm]
+        counter = builder.concat([moved, carried], 0)
+        # TensorFlow would fold a first tile whose operands are constant, with other numbers than XLA's.
+        source = [key, builder.fenced(counter) if builder.is_compiled else counter, algorithm]
         if row % per_count == 0:
             return tile.apply([builder.ints(tile.shape()), *source])
         # The tile starts within a block: draw from the block's start, and trim.
