@@ -10,9 +10,9 @@ from tf_xopt.cost import storage
 from tf_xopt.cost.heap import Heap, heap_of, nested_heaps
 from tf_xopt.cost.target import Target
 from tf_xopt.errors import MemoryLimitError
-from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Value
+from tf_xopt.graph.ir import CALL_OPS, OUTSIDE_XLA, Graph, Value
 from tf_xopt.graph.types import UNKNOWN, Bounded
-from tf_xopt.passes.split.recipes import why_stored
+from tf_xopt.passes.split.recipes import NO_SHARED_AXIS, why_stored
 from tf_xopt.sizes import format_size, parse_size
 
 _MOST_LISTED = 5
@@ -100,7 +100,9 @@ def _culprit(graph: Graph, heap: Heap) -> str:
         )
     others = f", one of {len(live)} tensors that are live together," if 2 * largest.nbytes < run.peak else ""
     largest = _as_read(graph, largest)
-    reason = why_stored(graph, largest) or "its readers and the ops that make it share no axis to cut further"
+    reason = why_stored(graph, largest) or NO_SHARED_AXIS
+    while largest.op in CALL_OPS and largest.node.subgraphs:
+        largest = largest.node.subgraphs[0].outputs[largest.index]
     return (
         f"{largest.describe()}{_at(largest.node.origin.locate())}{others} takes "
         f"{format_size(largest.nbytes)} and cannot be split: {reason}"

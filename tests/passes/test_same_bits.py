@@ -72,6 +72,14 @@ IN_ONE_TILE = {
     "diagonal by rows": lambda k: count(k >= diagonal(k)[:, None]),
     "diagonal by columns": lambda k: count(k > diagonal(k), 0),
     "diagonal across the sum": lambda k: count(k >= diagonal(k)),
+    "diagonal by einsum": lambda k: count(k >= tf.einsum("ii->i", k), 0),
+    "diagonal in a product": lambda k: count(k >= tf.einsum("ii,i->i", k, tf.ones([N])), 0),
+    "transpose by einsum": lambda k: count(k >= tf.reduce_max(tf.einsum("ij->ji", k), 1), 1),
+    "scale by einsum": lambda k: count(
+        2 * k >= tf.reduce_max(tf.einsum("ij,j->ij", k, tf.fill([N], 2.0)), 0)
+    ),
+    "masked sum by einsum": lambda k: count(k >= tf.einsum("ij->j", k * tf.eye(N))),
+    "masked sum by a product": lambda k: count(k >= (k * tf.eye(N)) @ tf.ones([N, 1]), 0),
     "gather": lambda k: count(k >= labelled(k)),
     "masked sum": lambda k: count(k >= by_mask(k), 0),
     "one row": lambda k: count(k >= k[3]),
@@ -93,6 +101,9 @@ BY_POSITIONS = {
     "flattened": lambda k: count(tf.reshape(k, [-1]) == tf.reduce_min(tf.reshape(k, [-1])), 0),
     "top-k of all": lambda k: count(k >= tf.math.top_k(tf.reshape(k, [-1]), 40).values[-1]),
     "a row against the columns": lambda k: count(k >= k[5][:, None]),
+    "every other entry of a row": lambda k: count(k >= tf.repeat(k[6, ::2], 2)[:N, None]),
+    "a row backwards": lambda k: count(k >= k[N // 2, ::-1][:, None]),
+    "mutual diagonals by einsum": both_ways(lambda k: tf.einsum("ii->i", k)[:, None]),
     "mutual maxima": both_ways(row_maxima),
     "mutual diagonals": both_ways(lambda k: diagonal(k)[:, None]),
     "mutual gathers": both_ways(labelled),
@@ -114,7 +125,12 @@ def test_a_tensor_ties_with_its_own_entries(name, jit):
     assert rewritten.loops
 
 
-@pytest.mark.parametrize("name", ["diagonal by rows", "masked sum", "two picks"])
+@pytest.mark.parametrize("name", [name for name in IN_ONE_TILE if "einsum" in name])
+def test_an_einsum_is_seen_through_without_simplify(name):
+    check(lambda x, y: IN_ONE_TILE[name](scores(x, y)), X, Y, memory_limit=60_000, disable_passes="simplify")
+
+
+@pytest.mark.parametrize("name", ["diagonal by rows", "diagonal by einsum", "masked sum", "two picks"])
 def test_reordering_does_not_compute_an_entry_apart_from_its_matrix(name):
     x, y = normal(N, 128), normal(N, 128, seed=1)
     rewritten = check(lambda x, y: IN_ONE_TILE[name](scores(x, y)), x, x + y / 10)
@@ -160,6 +176,7 @@ def test_a_tensor_that_is_compared_with_its_transpose_is_stored_or_refused():
 
     with pytest.raises(tf_xopt.MemoryLimitError, match="parts of it are compared") as refusal:
         plan(wins, X, Y, memory_limit=LIMIT)
+    assert "no rule" not in str(refusal.value)
     check(wins, X, Y, memory_limit=refusal.value.smallest_limit)
 
 

@@ -31,6 +31,17 @@ CASES = {
     "square": (lambda x: x**2, {"Square": 1}),
     "zero, which would hide NaN": (lambda x: x * 0, {"Mul": 1}),
     "sum over a unit axis": (lambda x: tf.reduce_sum(x[None], 0), {}),
+    "einsum that transposes": (lambda x: tf.einsum("ijk->kij", x), {"Transpose": 1}),
+    "einsum that sums": (lambda x: tf.einsum("...jk->k...", x), {"Sum": 1, "Transpose": 1}),
+    "einsum of a diagonal": (
+        lambda x: tf.einsum("iji->ji", x[:, :, :4]),
+        {"Slice": 1, "Transpose": 1, "MatrixDiagPart": 1},
+    ),
+    "einsum of a cube's trace": (
+        lambda x: tf.einsum("iii->", x[:, :4, :4]),
+        {"Slice": 1, "Transpose": 1, "MatrixDiagPart": 2, "Sum": 1},
+    ),
+    "einsum of two operands": (lambda x: tf.einsum("ijk,ilk->ijl", x, x), {"Einsum": 1}),
     "branch on a shape": (lambda x: tf.cond(tf.size(x) > 9, lambda: tf.exp(x), lambda: x), {"Exp": 1}),
     "nested call": (lambda x: tf.function(tf.exp)(x) * tf.exp(x), {"Exp": 1, "Mul": 1}),
     "gradient stop": (lambda x: tf.stop_gradient(x), {"StopGradient": 1}),

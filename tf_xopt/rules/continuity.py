@@ -60,7 +60,7 @@ _DISCONTINUOUS: dict[str, tuple[tuple[int, ...], Sensitivity]] = {
 }
 _SUMS = ("Sum", "Mean", "EuclideanNorm", "L2Loss")
 _CONTRACTIONS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
-# No element of these ops' results is a function of one element of an operand.
+# As a rule, no element of these ops' results is a function of one element of an operand.
 _BLENDS = frozenset([
     *_SUMS, *_CONTRACTIONS, *CONVOLUTIONS, *FACTORISATIONS, *SOLVES, *SOFTMAXES, DENSE_ENTROPY,
     SPARSE_ENTROPY, EXP_SUM, SPREAD, "Prod", "Cumsum", "Cumprod", "CumulativeLogsumexp", "BiasAddGrad",
@@ -117,7 +117,7 @@ def carried_operands(result: Value) -> list[Value]:
     node = result.node
     if result.dtype == BOOL or result.contents is not None:
         return []
-    if node.op in _BLENDS:
+    if node.op in _BLENDS and not _has_one_term(node):
         return _picked_by_a_mask(node)
     if node.op in ("IdentityN", "XlaOptimizationBarrier"):
         return [node.inputs[result.index]]
@@ -138,8 +138,10 @@ def sensitive_operands(result: Value, sensitivity: Sensitivity) -> Iterator[tupl
     if node.op not in _KEEP_ZERO and rounds(node):
         passed &= ~Sensitivity.ZERO
     yield from ((x, passed) for x in carried_operands(result))
-    if node.op in _SUMS and sensitivity & (Sensitivity.LEVEL | Sensitivity.ZERO):
-        yield node.inputs[0], Sensitivity.ZERO
+    if sensitivity & (Sensitivity.LEVEL | Sensitivity.ZERO):
+        terms = node.inputs[0] if node.op in _SUMS else _added_up(node)
+        if terms:
+            yield terms, Sensitivity.ZERO
 
 
 def can_tell_apart(node: Node, sensitivity: Sensitivity) -> bool:
@@ -171,17 +173,37 @@ def _behind_views(value: Value) -> Value:
     return value
 
 
+def _has_one_term(node: Node) -> bool:
+    """Whether a reduction or a product has nothing to add up, like einsum("ii->i") or an outer product."""
+    rule = rule_for(node)
+    if rule is None or rule.kind not in (Kind.CONTRACTION, Kind.REDUCTION):
+        return False
+    axes = (axis for labels, x in zip(rule.operands, node.inputs) for axis in zip(labels, x.shape))
+    return all(label in rule.free or size == 1 for label, size in axes)
+
+
+def _added_up(node: Node) -> Value | None:
+    """The operand of a plain sum, which may be spelled as an einsum or as a product with ones."""
+    if node.op == "Sum" or (node.op == "Einsum" and len(node.inputs) == 1):
+        return node.inputs[0]
+    for x, other in (node.inputs, node.inputs[::-1]) if node.op in _CONTRACTIONS else ():
+        weights = _behind_views(other).contents
+        if weights is not None and (weights == 1).all():
+            return x
+    return None
+
+
 def _picked_by_a_mask(node: Node) -> list[Value]:
     """A sum picks out one element if a mask has zeroed the others."""
-    if node.op == "Sum":
-        term = _behind_views(node.inputs[0]).node
+    if terms := _added_up(node):
+        term = _behind_views(terms).node
         is_masked = term.op in ("Select", "SelectV2", "MatrixBandPart") or (
             term.op in ("Mul", "MulNoNan")
             and any(_may_be_mask(x, x.type.shape == term.output.type.shape) for x in term.inputs)
         )
-        return [node.inputs[0]] if is_masked else []
+        return [terms] if is_masked else []
     rule = rule_for(node) if node.op in _CONTRACTIONS else None
-    if rule is None or len(node.inputs) != 2:
+    if rule is None:
         return []
     is_entrywise = set(rule.operands[0]) == set(rule.operands[1])
     return [x for x, other in (node.inputs, node.inputs[::-1]) if _may_be_mask(other, is_entrywise)]

@@ -12,6 +12,7 @@ from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.elementwise import BROADCASTING, IDENTITIES, UNARY
 from tf_xopt.rules.layout import RESHAPES
+from tf_xopt.rules.rule import Label, Labels
 from tf_xopt.rules.slicing import is_whole_slice, lengths, slice_ranges, take_ranges
 
 Identity = Callable[[Builder, Node, list[Value]], Replacement]
@@ -219,6 +220,22 @@ def _without_new_axes(value: Value) -> Value:
 
 
 @_for("Einsum")
+def _einsum_of_one_operand(builder: Builder, node: Node, inputs: list[Value]) -> Replacement:
+    """It is diagonals, a sum and a transpose, which other passes recognise."""
+    rule = rule_for(node)
+    assert rule is not None
+    if len(inputs) != 1:
+        return None
+    x, term = inputs[0], list(rule.operands[0])
+    while repeated := [label for label in term if term.count(label) > 1]:
+        pair = [axis for axis, label in enumerate(term) if label == repeated[0]][:2]
+        order = [*(axis for axis in range(x.rank) if axis not in pair), *pair]
+        x, term = builder.transpose(x, order), [term[axis] for axis in order[:-1]]
+        x = builder.add("MatrixDiagPart", [x], [TensorType(x.dtype, x.shape[:-1])]).output
+    return _summed(builder, x, term, rule.results[0])
+
+
+@_for("Einsum")
 def _einsum_of_like_operands(builder: Builder, node: Node, inputs: list[Value]) -> Replacement:
     """einsum("ijk,ijk->ij", x, x) = sum(x·x), which other passes recognise."""
     rule = rule_for(node)
@@ -228,8 +245,10 @@ def _einsum_of_like_operands(builder: Builder, node: Node, inputs: list[Value]) 
         return None
     if inputs[0] is not inputs[1] or node.output.dtype.is_half:
         return None
+    return _summed(builder, builder.map("Mul", *inputs), term, result)
+
+
+def _summed(builder: Builder, x: Value, term: Sequence[Label | None], result: Labels) -> Value:
     kept = [label for label in term if label in result]
-    total = builder.reduce(
-        "Sum", builder.map("Mul", *inputs), [a for a, i in enumerate(term) if i not in result]
-    )
+    total = builder.reduce("Sum", x, [axis for axis, label in enumerate(term) if label not in result])
     return builder.transpose(total, [kept.index(label) for label in result])

@@ -14,7 +14,7 @@ from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import INT32, INT64
+from tf_xopt.graph.types import BOOL, INT64
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.marking import retagged, with_meetings, without_idle_tags
 from tf_xopt.passes.same_bits.meetings import Meeting, tags_of
@@ -168,16 +168,18 @@ def _diagonal(builder: Rewriter, pick: _Pick) -> Value | None:
 
 def _block(builder: Rewriter, pick: _Pick) -> Value | None:
     x, selection = builder.values[pick.view], slice_ranges(pick.node)
-    if selection is None or has_extents(x.shape) or any(r.step != 1 for r in selection[0]):
+    if selection is None or has_extents(x.shape):
         return None
     block = builder.reshape(builder.values[pick.node.output], map(len, selection[0]))
-    margins = builder.constant([[r.start, n - r.stop] for r, n in zip(selection[0], x.shape)], INT64)
-
-    def padded(value: Value) -> Value:
-        return builder.add("Pad", [value, margins], [x.type._replace(dtype=value.dtype)]).output
-
-    inside = padded(builder.broadcast(builder.constant(1, INT32), block.shape))
-    return builder.select(builder.map("Equal", inside, 1), padded(block), x)
+    is_inside = builder.constant(True, BOOL)
+    for axis, (taken, n) in enumerate(zip(selection[0], x.shape)):
+        if taken != range(n):
+            offsets = builder.plus(builder.iota(n, INT64), -taken.start)
+            nearest = builder.clip(builder.map("FloorDiv", offsets, taken.step), 0, len(taken) - 1)
+            is_taken = builder.map("Equal", builder.times(nearest, taken.step), offsets)
+            is_inside = builder.map("LogicalAnd", is_inside, builder.along(is_taken, axis, x.rank))
+            block = builder.gather(block, nearest, axis) if len(taken) > 1 else block
+    return builder.select(is_inside, block, x)
 
 
 def _masked_sum(builder: Rewriter, pick: _Pick) -> Value | None:

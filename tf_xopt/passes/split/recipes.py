@@ -24,11 +24,15 @@ from tf_xopt.rules.rule import why_no_rule
 _WORTHWHILE = 0.85
 _MOST_ALTERNATIVES = 3
 
+NO_SHARED_AXIS = "its readers and the ops that make it share no axis to cut further"
+
 
 def why_stored(graph: Graph, value: Value) -> str | None:
     """What rules out making a value in tiles, if any one op does."""
-    for reader in graph.consumers[value]:
+    for reader in sorted(graph.consumers[value], key=_is_our_boundary):
         rule = rule_for(reader)
+        if _is_our_boundary(reader):
+            return NO_SHARED_AXIS
         if rule is None:
             return f"it is read by {reader.origin.name!r}, and {why_no_rule(reader)}"
         for position, operand in enumerate(reader.inputs):
@@ -38,10 +42,15 @@ def why_stored(graph: Graph, value: Value) -> str | None:
                 return f"{reader.op} {reader.origin.name!r} needs all of it at once"
     rule = rule_for(value.node)
     if rule is None:
-        return why_no_rule(value.node)
+        return NO_SHARED_AXIS if _is_our_boundary(value.node) else why_no_rule(value.node)
     if not _has_index(value, rule.results[value.index]):
         return f"{value.op} makes all of it at once"
     return "a control edge waits for it" if value.node in graph.awaited else None
+
+
+def _is_our_boundary(node: Node) -> bool:
+    """A loop, a barrier or a compiled part that a pass made, whose name would tell the user nothing."""
+    return node.op != node.origin.op and (bool(node.subgraphs) or node.op == "XlaOptimizationBarrier")
 
 
 def _has_index(value: Value, labels: Iterable[int | None]) -> bool:
