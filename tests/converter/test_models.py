@@ -107,7 +107,7 @@ def test_failures_name_the_cause_and_lose_nothing(save, xopt, tmp_path):
     before = contents(out)
     assert re.search(r"unknown: .*'x'.*--max_unknown_dim", xopt("convert", source, out, FLAGS[0], fails=True))
     assert "did you mean 'x'" in xopt("convert", source, out, "--input_shape=xx:1x3", fails=True)
-    assert "overwrite the input" in xopt("convert", source, source / "inner", fails=True)
+    assert "lie within the input" in xopt("convert", source, source / "inner", fails=True)
     assert "is not a SavedModel" in xopt("convert", source, out / "variables", fails=True)
     assert "without a saved_model.pb" in xopt("convert", out / "assets", tmp_path / "other", fails=True)
     assert contents(out) == before

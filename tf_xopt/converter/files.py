@@ -176,9 +176,8 @@ def folder_for(model: Model, path: Path) -> Path:
         path = path.parent
     source, target = model.file.parent.resolve(), path.resolve()
     if target.is_relative_to(source) or source.is_relative_to(target):
-        raise ValueError(
-            f"the output {path} would overwrite the input or lie within it; give it another name"
-        )
+        place = "lie within" if target != source and target.is_relative_to(source) else "overwrite"
+        raise ValueError(f"the output {path} would {place} the input; give it another name")
     if path.exists() and not (path.is_dir() and (_model_files(path) or not any(path.iterdir()))):
         raise ValueError(f"the output {path} exists and is not a SavedModel, so it is not replaced")
     return path
