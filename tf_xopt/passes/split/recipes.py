@@ -31,7 +31,7 @@ def why_stored(graph: Graph, value: Value) -> str | None:
     """What rules out making a value in tiles, if any one op does."""
     for reader in sorted(graph.consumers[value], key=_is_our_boundary):
         rule = rule_for(reader)
-        if _is_our_boundary(reader):
+        if rule is None and _is_our_boundary(reader):
             return NO_SHARED_AXIS
         if rule is None:
             return f"it is read by {reader.origin.name!r}, and {why_no_rule(reader)}"
