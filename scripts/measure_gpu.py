@@ -43,18 +43,6 @@ def in_a_loop(step):
     return lambda count: lambda x: lax.fori_loop(0, count, lambda _, y: step(y), x)
 
 
-def fused_sum(count):
-    """Two operations for each repetition, on a matrix that is never stored."""
-
-    def fn(x):
-        terms = x[:, None] - x[None]
-        for _ in range(count):
-            terms = terms * x[None] + x[:, None]
-        return terms.sum(1)
-
-    return fn
-
-
 def normal(shape, dtype=jnp.float32):
     return jax.random.normal(jax.random.key(0), shape, dtype) / 100
 
@@ -66,8 +54,6 @@ def main():
         name, n = dtype.__name__, 8192
         each = seconds_each(in_a_row(lambda x: x @ x.T), 1, 3, normal((n, n), dtype))
         print(f"matrix product, {name}: {2 * n**3 / each / 1e12:.0f} Tflop/s")
-        each = seconds_each(fused_sum, 8, 40, normal((4 * n,), dtype))
-        print(f"fused elementwise ops, {name}: {2 * (4 * n) ** 2 / each / 1e12:.0f} Tflop/s")
     for size in (1, 4, 16, 64, 256, 1024):
         each = seconds_each(in_a_row(lambda x: x + 1), 20, 120, normal((size * 250_000,)))
         print(f"reading and writing {size} MB: {each * 1e6:.1f} us, {2 * size / each / 1e6:.2f} TB/s")
