@@ -13,7 +13,7 @@ from absl import logging
 from tf_xopt import dump, limits, picture
 from tf_xopt.cost import storage
 from tf_xopt.cost.heap import peak_bytes
-from tf_xopt.cost.target import PROFILES, Target
+from tf_xopt.cost.target import CPU, PROFILES, Target
 from tf_xopt.cost.work import flops
 from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.graph.ir import Graph, without_collection
@@ -31,6 +31,7 @@ from tf_xopt.passes import (
     split,
 )
 from tf_xopt.passes.context import Context, Note, Pass, Tuner
+from tf_xopt.passes.same_bits.barriers import CPU_FUSION_OBEYS_BARRIERS, with_divided_subjects
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
 from tf_xopt.passes.split.notes import COMPARED_WITH_ITSELF
@@ -114,7 +115,11 @@ def optimize(
     changed = run.changed_by()
     saves_memory = report.peak_bytes_after < report.peak_bytes_before
     is_worth_running = any(name not in _PREPARATORY for name in changed) or saves_memory
-    return Outcome(with_repairs_inlined(run.graph), report, is_worth_running, run.target.is_compiled)
+    final = with_repairs_inlined(run.graph)
+    # A stored model may be run by any version of TensorFlow.
+    if context.target.profile is CPU and (is_stored or not CPU_FUSION_OBEYS_BARRIERS):
+        final = with_divided_subjects(final)
+    return Outcome(final, report, is_worth_running, run.target.is_compiled)
 
 
 def unchanged(graph: Graph, options: Options, reason: str) -> Report:

@@ -82,6 +82,7 @@ def test_a_step_that_is_called_directly_or_made_again():
     np.testing.assert_allclose(model.predict_on_batch(X), model(X), atol=1e-6)
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="Keras cannot save any model with NumPy 1")
 def test_saving_and_copying(tmp_path):
     model = tf_xopt.optimize_model(new_model(), **OPTIONS)
     model.compile("sgd", "mse")

@@ -7,6 +7,7 @@ from harness import check, integers, normal, op_counts
 
 import tf_xopt
 from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.registry import has_xla_kernel
 from tf_xopt.graph.types import FLOAT32, TensorType
 
 
@@ -72,6 +73,9 @@ def test_a_broadcast_to_as_many_elements_is_not_any_reshape():
 
 
 def test_a_norm_over_no_axis_keeps_its_magnitude_past_a_reshape(jit):
+    if jit and not has_xla_kernel("EuclideanNorm"):
+        pytest.skip("this version of XLA does not have the op")
+
     def fn(x, y):
         flat = tf.reshape(x[:, None] * y, [-1])
         return tf.reduce_sum(tf.reshape(tf.math.reduce_euclidean_norm(flat, []), [60, 60]), 1)

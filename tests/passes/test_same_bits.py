@@ -148,6 +148,24 @@ def test_xla_cannot_compute_an_unrolled_distance_once_for_each_reader():
     np.testing.assert_array_equal(rewritten.function(normal(24, 3)), 1)
 
 
+@pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float32", "float64", "int32", "uint8", "complex64"]
+)
+def test_the_division_that_stands_in_for_a_barrier_changes_no_value(dtype, monkeypatch):
+    def fn(x):
+        k = tf.cast(x * 3, dtype)
+        return k, k == k[:, :1], k == k[:1]
+
+    monkeypatch.setattr(pipeline, "CPU_FUSION_OBEYS_BARRIERS", False)
+    odd = [0.0, 0.0, 0.0] if "int" in dtype else [np.inf, -np.inf, np.nan]
+    x = tf.constant([[0.0, -0.0, 1 / 3, 0.5, 7.0, *odd]] * 500)
+    ours = tf_xopt.function(fn, tensor_size_threshold=1000)
+    assert " divide(" in ours.experimental_get_compiler_ir(x)("optimized_hlo")
+    for got, want in zip(ours(x), tf.function(fn, jit_compile=True)(x), strict=True):
+        assert got.numpy().tobytes() == want.numpy().tobytes()
+
+
 def test_a_diagonal_that_nothing_can_tell_from_its_matrix_is_still_computed_apart():
     assert check(lambda x, y: diagonal(scores(x, y)) > 0, X, Y).messages("reorder")
 

@@ -11,6 +11,7 @@ from tf_xopt.cost.target import Target
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
+from tf_xopt.passes.same_bits.barriers import is_stored_once, stored_once
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.meetings import Tag, is_marked, tags_of, with_tags
 from tf_xopt.passes.same_bits.verifier import subjects_by_operand
@@ -119,9 +120,8 @@ def without_idle_tags(graph: Graph, among: Container[Tag] | None = None) -> Grap
 def unmarked(graph: Graph, target: Target, keeps_gradient: bool = False) -> Graph:
     """The graph in stock ops.
 
-    XLA may fuse a subject into each of its readers, and round it differently in each, so a barrier has it
-    stored. A barrier has no gradient. With `keeps_gradient`, only a graph that has lost its own to a
-    generated loop gets any.
+    Under XLA each subject gets a barrier, which has no gradient. With `keeps_gradient`, only a graph that
+    has lost its own to a generated loop gets any.
     """
     if not is_marked(graph):
         return graph
@@ -132,7 +132,8 @@ def unmarked(graph: Graph, target: Target, keeps_gradient: bool = False) -> Grap
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         if node.op != ONCE:
             return retagged(rewriter, node, inputs, ())
-        is_stored = inputs[0].op in (PARAMETER, "XlaOptimizationBarrier")
-        return rewriter.fenced(inputs[0]) if target.is_compiled and is_fenced and not is_stored else inputs[0]
+        is_stored = inputs[0].op == PARAMETER or is_stored_once(inputs[0])
+        needs_barrier = target.is_compiled and is_fenced and not is_stored
+        return stored_once(rewriter, inputs[0]) if needs_barrier else inputs[0]
 
     return rewriter.run(visit)

@@ -49,8 +49,8 @@ def why_stored(graph: Graph, value: Value) -> str | None:
 
 
 def _is_our_boundary(node: Node) -> bool:
-    """A loop, a barrier or a compiled part that a pass made, whose name would tell the user nothing."""
-    return node.op != node.origin.op and (bool(node.subgraphs) or node.op == "XlaOptimizationBarrier")
+    """A part of a loop, a barrier or a call that a pass made, whose name would tell the user nothing."""
+    return node.op != node.origin.op and (bool(node.subgraphs) or node.op.startswith(("Xla", "TensorList")))
 
 
 def _has_index(value: Value, labels: Iterable[int | None]) -> bool:
