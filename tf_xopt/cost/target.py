@@ -46,10 +46,10 @@ CPU = Profile(
     fuses_reductions=False,
     fuses_columns=False,
 )
-# From an H100's data sheet.
+# For an H100. The matrix product is measured by scripts/measure_gpu.py, and the rest is from its data sheet.
 GPU = Profile(
     name="gpu",
-    matrix_flop=1 / 200e12,
+    matrix_flop=1 / 370e12,
     elementwise_flop=1 / 30e12,
     cached_byte=1 / 3e12,
     streamed_byte=1 / 3e12,
