@@ -199,6 +199,12 @@ PARTS = {
     "its k-th smallest": lambda p, a, s: f"tf.sort({a})[..., 1:2]",
 }  # fmt: skip
 
+
+def _ratio(p, a, b):
+    """XLA multiplies by the reciprocal of a divisor that is broadcast, and then x / x need not be 1."""
+    return f"({b}) / {a}" if p.is_compiled else f"{a} / {b}"
+
+
 # Where a value `a` and its part `b` meet in something discontinuous, or that has a discontinuous gradient.
 _HINGES = ["tf.nn.relu({} - {})", "tf.abs({} - {})", "tf.maximum({}, {})"]
 MEETINGS = {
@@ -206,7 +212,7 @@ MEETINGS = {
     "threshold": lambda p, a, b: f"tf.where({_compared(p, a, b)}, {a}, {p.fresh()})",
     "sign of a difference": lambda p, a, b: f"{p.pick(['tf.sign', 'tf.floor', 'tf.math.ceil'])}({a} - {b})",
     "difference against zero": lambda p, a, b: f"tf.cast({_compared(p, f'{b} - {a}', 0)}, dtype)",
-    "ratio": lambda p, a, b: p.pick([f"tf.floor({a} / {b})", f"tf.cast({a} / {b} >= 1, dtype)"]),
+    "ratio": lambda p, a, b: p.pick(["tf.floor({})", "tf.cast({} >= 1, dtype)"]).format(_ratio(p, a, b)),
     "first match": lambda p, a, b: f"tf.cast(tf.argmax(tf.cast({a} >= {b}, dtype), -1), dtype)",
     "argmax of a clip": lambda p, a, b: f"tf.cast(tf.argmax(tf.minimum({a}, {b}), -1), dtype)",
     # Only the gradient jumps. The last term gives the value room for the rounding of its operands.
