@@ -99,6 +99,7 @@ def replay(folder, device, is_imagined):
         if engine == "reference" and is_imagined:
             continue
         try:
+            print(f"compiling {folder.name}, {engine}", file=sys.stderr, flush=True)  # it can take minutes
             executable = compiled((folder / f"{engine}.mlir").read_text(), device, is_imagined)
             size = executable.get_compiled_memory_stats().temp_size_in_bytes
             cell = f"{engine} {size / 1e6:.1f} MB"
@@ -130,11 +131,15 @@ def replay(folder, device, is_imagined):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", help="workloads, in the order to run them; default: all")
     parser.add_argument("--compile_only", action="store_true", help="for an H100, which need not be present")
     arguments = parser.parse_args()
     folders = sorted(path.parent for path in arguments.folder.glob("*/manifest.json"))
     if not folders:
         parser.error(f"{arguments.folder} holds no exported workloads")
+    if unknown := set(arguments.names) - {folder.name for folder in folders}:
+        parser.error(f"{arguments.folder} holds no workload named {min(unknown)}")
+    folders = [arguments.folder / name for name in arguments.names] or folders
     device = find_device(arguments.compile_only)
     print("Compiled for an H100, and not run" if arguments.compile_only else f"Run on {device.device_kind}")
     failures = [folder for folder in folders if not replay(folder, device, arguments.compile_only)]
