@@ -282,6 +282,17 @@ def test_a_maximum_is_taken_again_beyond_an_op_that_xla_cannot_take():
     assert rewritten.messages("partition")
 
 
+@pytest.mark.parametrize("limit", ["4MB", "5MB", "6MB"])
+def test_the_barriers_in_a_tile_do_not_take_a_plan_past_its_limit(limit):
+    def fn(x, y):
+        k = tf.exp(-distances(x, y))
+        top = tf.reduce_max(k, 0)
+        return tf.reduce_sum(tf.where(k == top, through_text(tf.sign(tf.reduce_sum(top))), 0.0), 0)
+
+    rewritten = plan(fn, normal(900, 3), normal(20011, 3, seed=1), memory_limit=limit)
+    assert np.min(rewritten.function(normal(900, 3), normal(20011, 3, seed=1))) == 1
+
+
 @pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
 @pytest.mark.parametrize("way", ["text", "variable"])
 def test_a_maximum_that_travels_through_an_op_without_a_rule(way):

@@ -64,7 +64,8 @@ def views_among(
         if not target.is_compiled:
             continue
         rule = rule_for(node)
-        kind = rule.kind if rule and not (on_gpu and node.op in _ITERATED) else None
+        stands_alone = node.op in _BARRIERS or (on_gpu and node.op in _ITERATED)
+        kind = rule.kind if rule and not stands_alone else None
         can_fuse, count = False, 1
         kernel: Node | None = node
         if node.op in ALIASES and node.op not in _BARRIERS:
