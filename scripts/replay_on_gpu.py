@@ -99,7 +99,7 @@ def replay(folder, device, is_imagined):
         if engine == "reference" and is_imagined:
             continue
         try:
-            print(f"compiling {folder.name}, {engine}", file=sys.stderr, flush=True)  # it can take minutes
+            print(f"compiling {folder.name}, {engine}", file=sys.stderr, flush=True)
             executable = compiled((folder / f"{engine}.mlir").read_text(), device, is_imagined)
             size = executable.get_compiled_memory_stats().temp_size_in_bytes
             cell = f"{engine} {size / 1e6:.1f} MB"

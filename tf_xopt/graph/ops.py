@@ -13,7 +13,7 @@ from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.extents import Extent, has_extents
 from tf_xopt.graph.ir import EXTENTS, Value
-from tf_xopt.graph.types import BOOL, INT32, INT64, DType, Shape, TensorType
+from tf_xopt.graph.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType
 
 COMPARISONS = frozenset(["Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"])
 Operand = Value | float
@@ -99,6 +99,13 @@ class Builder(NodeBuilder):
         return (
             x if x.dtype == dtype else self.add("Cast", [x], [TensorType(dtype, x.shape)], DstT=dtype).output
         )
+
+    def parts(self, x: Value) -> list[Value]:
+        """The real and imaginary ones, or a real tensor itself."""
+        if not x.dtype.is_complex:
+            return [x]
+        real = FLOAT32 if x.dtype == "complex64" else FLOAT64
+        return [self.op(op, x, Tout=real) for op in ("Real", "Imag")]
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         shape = tuple(shape)

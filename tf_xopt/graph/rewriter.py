@@ -82,3 +82,14 @@ def map_subgraphs(graph: Graph, transform: Callable[[Node, Graph], Graph]) -> Gr
         return rewriter.copy(node, inputs, node.attrs_with(changed.__getitem__))
 
     return rewriter.run(visit)
+
+
+def replace_marked(
+    graph: Graph, mark: str, replace: Callable[[Rewriter, Node, list[Value]], Replacement]
+) -> Graph:
+    """Replaces the nodes that have the attribute `mark`, at any depth; the same object if there are none."""
+    graph = map_subgraphs(graph, lambda _, subgraph: replace_marked(subgraph, mark, replace))
+    if not any(mark in node.attrs for node in graph.nodes):
+        return graph
+    rewriter = Rewriter(graph)
+    return rewriter.run(lambda node, inputs: replace(rewriter, node, inputs) if mark in node.attrs else None)

@@ -12,7 +12,7 @@ from typing import Any
 from tf_xopt.graph.attributes import ShapeAttr
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
+from tf_xopt.graph.rewriter import replace_marked
 from tf_xopt.graph.types import TensorType
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, broadcast_labels, describes
 
@@ -59,15 +59,7 @@ def repaired(builder: Builder, estimate: Value, x: Value, y: Value, weight: Valu
 
 def with_repairs_inlined(graph: Graph) -> Graph:
     """For the final graph. TensorFlow cannot differentiate a branch that is inside an imported call."""
-    graph = map_subgraphs(graph, lambda _, subgraph: with_repairs_inlined(subgraph))
-    if not any(_FEATURE_AXIS in node.attrs for node in graph.nodes):
-        return graph
-    rewriter = Rewriter(graph)
-
-    def visit(node: Node, inputs: list[Value]) -> Replacement:
-        return rewriter.inline(node.attrs["f"], inputs) if _FEATURE_AXIS in node.attrs else None
-
-    return rewriter.run(visit)
+    return replace_marked(graph, _FEATURE_AXIS, lambda new, call, inputs: new.inline(call.attrs["f"], inputs))
 
 
 @describes("PartitionedCall", "")

@@ -42,7 +42,7 @@ def near_one(builder: Builder, x: Scaled) -> Scaled:
     Tiny entries stop short of 1, so that a sum of products is no larger than the other operand.
     """
     form, value = _format(x.value.dtype), x.value
-    sizes = builder.fold("Maximum", (builder.map("Abs", part) for part in _parts(builder, value)))
+    sizes = builder.fold("Maximum", (builder.map("Abs", part) for part in builder.parts(value)))
     counts = builder.map("Greater", sizes, 0)  # false for NaN too
 
     def exponent_of(op: str, neutral: float, offset: int) -> Value:
@@ -64,7 +64,7 @@ def unscaled(builder: Builder, x: Scaled) -> Value:
         return x.value
     form, value = _format(x.value.dtype), x.value
     if value.dtype.is_complex:  # a complex division squares its divisor
-        parts = [unscaled(builder, Scaled(part, x.exponent)) for part in _parts(builder, value)]
+        parts = [unscaled(builder, Scaled(part, x.exponent)) for part in builder.parts(value)]
         return builder.op("Complex", *parts, Tout=value.dtype)
     most = 2 * (form.bias - 1)
     exponent = builder.clip(x.exponent, -most, most)
@@ -83,9 +83,3 @@ def product_exponent(builder: Builder, a: Value | None, b: Value | None) -> Valu
 
 def _bitcast(builder: Builder, x: Value, dtype: DType) -> Value:
     return builder.add("Bitcast", [x], [TensorType(dtype, x.shape)], type=dtype).output
-
-
-def _parts(builder: Builder, x: Value) -> list[Value]:
-    """The real and imaginary ones, or a real tensor itself."""
-    real = _format(x.dtype).real
-    return [builder.op(op, x, Tout=real) for op in ("Real", "Imag")] if x.dtype.is_complex else [x]

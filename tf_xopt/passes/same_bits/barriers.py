@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
-from tf_xopt.graph.types import FLOAT32, FLOAT64
+from tf_xopt.graph.rewriter import replace_marked
 
 _HOLDS_A_SUBJECT = "_xopt_holds_a_subject"
 # Older CPU compilers remove barriers before they fuse.
@@ -27,20 +26,13 @@ def with_divided_subjects(graph: Graph) -> Graph:
 
     That is x, but XLA does not see so, and it never repeats a division for the sake of fusion.
     """
-    graph = map_subgraphs(graph, lambda _, subgraph: with_divided_subjects(subgraph))
-    if not any(_HOLDS_A_SUBJECT in node.attrs for node in graph.nodes):
-        return graph
-    rewriter = Rewriter(graph)
-
-    def visit(node: Node, inputs: list[Value]) -> Replacement:
-        return rewriter.fenced(_divided(rewriter, inputs[0])) if _HOLDS_A_SUBJECT in node.attrs else None
-
-    return rewriter.run(visit)
+    return replace_marked(
+        graph, _HOLDS_A_SUBJECT, lambda new, _, inputs: new.fenced(_divided(new, inputs[0]))
+    )
 
 
 def _divided(builder: Builder, x: Value) -> Value:
     if x.dtype.is_complex:  # a complex division turns an infinity into NaN
-        part = FLOAT32 if x.dtype.size == 8 else FLOAT64
-        parts = [_divided(builder, builder.add(op, [x], Tout=part).output) for op in ("Real", "Imag")]
+        parts = [_divided(builder, part) for part in builder.parts(x)]
         return builder.add("Complex", parts, [x.type], Tout=x.dtype).output
     return builder.map("Div", x, builder.clip(x, 1, 1))
