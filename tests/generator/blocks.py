@@ -38,8 +38,8 @@ def _loop(p, a, s):
     p.visible.remove(scale)
     body, name, trips = p.name("body"), p.name("t"), p.pick([1, 2, 2, 3])
     following = p.pick([f"{scale} + 1", f"tf.tanh(tf.reduce_mean({result}))"])
-    # Nothing but the end of a trip orders a write from Python behind the previous trip's read.
-    serial = ", parallel_iterations=1" * any("py_function" in line for line in lines)
+    # Trips that overlap race for a variable that Python writes, and for a seeded op's next draw.
+    serial = ", parallel_iterations=1" * any("py_function" in line or "seed=" in line for line in lines)
     start = f"(0, {scale}, {p.fresh(*shape)})"
     loop = f"tf.while_loop(lambda i, *_: i < {trips}, {body}, {start}, maximum_iterations={trips}{serial})"
     ending = f"    return i + 1, {following}, total + {result}"
