@@ -183,6 +183,17 @@ JUMPS = {
     "sort": lambda p, a, s: f"tf.cast(tf.{p.pick(['sort', 'argsort'])}({_ranked(p, a)}, direction='{p.pick(['A', 'DE'])}SCENDING')[..., {p.pick([':2', '-2:', '0'])}], dtype)",
 }  # fmt: skip
 
+
+def _one_hot(p, s):
+    labels, n = p.indices(s[-1], *s[:-1]), s[-1]
+    return p.pick([
+        f"tf.one_hot({labels}, {n}, dtype=dtype)",
+        f"tf.where(tf.equal({labels}[..., None], tf.range({n})), tf.ones([], dtype), 0)",
+        f"(1 - tf.cast(tf.not_equal({labels}[..., None], tf.range({n})), dtype))",
+        f"tf.gather(tf.eye({n}, dtype=dtype), {labels})",
+    ])  # fmt: skip
+
+
 # Entries of the operand, unchanged, in a shape that broadcasts against it.
 PARTS = {
     "its extreme": lambda p, a, s: f"tf.reduce_{_extreme(p)}({a}, {p.axes(s)}, True)",
@@ -192,7 +203,7 @@ PARTS = {
     "its diagonal": lambda p, a, s: p.pick([f"tf.linalg.diag_part({a})", f"tf.einsum('...ii->...i', {a})"]) + p.pick(["[..., None]", "[..., None, :]"]),
     "its gathered entries": lambda p, a, s: f"tf.gather({a}, {p.indices(s[-1], *s[:-1], 1)}, batch_dims={len(s) - 1})",
     "its gathered row": lambda p, a, s: f"tf.gather({a}, {p.indices(s[(i := p.axis(s))], 1)}, axis={i % len(s)})",
-    "its masked sum": lambda p, a, s: f"tf.reduce_sum({a} * tf.one_hot({p.indices(s[-1], *s[:-1])}, {s[-1]}, dtype=dtype), -1, True)",
+    "its masked sum": lambda p, a, s: f"tf.reduce_sum({a} * {_one_hot(p, s)}, -1, True)",
     "its slice": lambda p, a, s: f"{a}[{p.pick(['0', '-1:', '..., :1', '..., -1:', '::-1'])}]",
     "its transpose": lambda p, a, s: f"tf.linalg.matrix_transpose({a})",
     "its k-th largest": lambda p, a, s: f"tf.math.top_k({a}, {p.pick([1, 2, 3])}).values[..., -1:]",

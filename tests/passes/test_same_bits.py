@@ -125,6 +125,46 @@ def test_a_tensor_ties_with_its_own_entries(name, jit):
     assert rewritten.loops
 
 
+STORED_MASK = tf.Variable(tf.one_hot(LABELS, N))
+SPELLED_MASKS = {
+    "where": lambda labels, n: tf.where(labels[:, None] == tf.range(n), 1.0, 0.0),
+    "complement": lambda labels, n: 1 - tf.cast(labels[:, None] != tf.range(n), tf.float32),
+    "product": lambda labels, n: tf.one_hot(labels, n) * tf.cast(labels >= 0, tf.float32)[:, None],
+    "band": lambda labels, n: tf.linalg.band_part(tf.ones([n, n]), 0, 0),
+    "rows of the identity": lambda labels, n: tf.gather(tf.eye(n), labels),
+    "scattered": lambda labels, n: tf.scatter_nd(tf.stack([tf.range(n), labels], 1), tf.ones([n]), [n, n]),
+    "union": lambda labels, n: tf.maximum(tf.one_hot(labels, n), tf.one_hot(labels + n, n)),
+    "variable": lambda labels, n: STORED_MASK,
+}
+
+
+@pytest.mark.parametrize("name", SPELLED_MASKS)
+def test_a_sum_picks_an_entry_however_its_mask_is_spelled(name):
+    def ranks(x, y, labels):
+        mask = SPELLED_MASKS[name](labels, N)
+        return both_ways(lambda k: tf.reduce_sum(k * mask, 1, keepdims=True))(scores(x, y))
+
+    assert check(ranks, X, Y, LABELS, tensor_size_threshold=4_000).loops
+
+
+PICKS = {
+    "one-hot": lambda k, labels, mask: tf.reduce_sum(k * tf.one_hot(labels, 7), 1, keepdims=True),
+    "given": lambda k, labels, mask: tf.reduce_sum(k * mask, 1, keepdims=True),
+    "one column": lambda k, labels, mask: tf.reduce_sum(k * tf.one_hot(labels[0], 7), 1, keepdims=True),
+    "product": lambda k, labels, mask: k @ tf.one_hot(labels[0], 7)[:, None],
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_a_masked_sum_whose_first_tile_has_one_term(name):
+    def ranks(x, labels, mask):
+        k = tf.sin(x[:, None] * x)
+        return count(k >= PICKS[name](k, labels, mask))
+
+    labels = integers(7, 7)
+    assert check(ranks, normal(7), labels, tf.one_hot(labels, 7), tensor_size_threshold=21).loops
+
+
 @pytest.mark.parametrize("name", [name for name in IN_ONE_TILE if "einsum" in name])
 def test_an_einsum_is_seen_through_without_simplify(name):
     check(lambda x, y: IN_ONE_TILE[name](scores(x, y)), X, Y, memory_limit=60_000, disable_passes="simplify")

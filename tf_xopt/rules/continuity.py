@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Sequence
 
-from tf_xopt.graph.ir import PARAMETER, Node, Value
+from tf_xopt.graph.ir import PARAMETER, READ_OPS, Node, Value, post_order
 from tf_xopt.graph.ops import COMPARISONS
 from tf_xopt.graph.types import BOOL, VARIANT
 from tf_xopt.rules.elementwise import IDENTITIES
@@ -77,6 +77,9 @@ _EXACT = frozenset([
     "ClipByValue", "TopKV2", "MaxPool", "MaxPool3D", "UnsortedSegmentMax", "UnsortedSegmentMin", "SegmentMax",
     "SegmentMin", "ZerosLike", "OnesLike",
 ])  # fmt: skip
+_MOSTLY_ZEROS = frozenset([
+    *DIAGONAL_MATRICES, "OneHot", "MatrixBandPart", "ScatterNd", "SparseToDense", "TensorScatterUpdate",
+])  # fmt: skip
 _MOVING = (Kind.MOVE, Kind.RESHAPE, Kind.TRANSPOSE, Kind.BROADCAST)
 _KEEP_ZERO = frozenset([*_EXACT, *_SUMS, "Square", "Sqrt", "Pow", "Mul", "RealDiv", "AddV2", "AddN", "Tanh"])
 _NEVER_NEGATIVE = ("Exp", "Sigmoid", "Softplus", "Relu", "Relu6", "Abs", "Maximum", "ClipByValue")
@@ -112,12 +115,12 @@ def is_zero(value: Value) -> bool:
     return contents is not None and not contents.any()
 
 
-def carried_operands(result: Value) -> list[Value]:
+def carried_operands(result: Value, through_blends: bool = False) -> list[Value]:
     """The operands of which single elements may reach this result, as they are or through a function."""
     node = result.node
     if result.dtype == BOOL or result.contents is not None:
         return []
-    if node.op in _BLENDS and not _has_one_term(node):
+    if node.op in _BLENDS and not through_blends and not _has_one_term(node):
         return _picked_by_a_mask(node)
     if node.op in ("IdentityN", "XlaOptimizationBarrier"):
         return [node.inputs[result.index]]
@@ -211,7 +214,29 @@ def _picked_by_a_mask(node: Node) -> list[Value]:
 
 def _may_be_mask(value: Value, is_entrywise: bool) -> bool:
     """An input may be one, such as one-hot labels, if it has an entry for each of the other factor's."""
-    while value.op in (*_VIEWS, "Slice") or (value.op == "Cast" and value.dtype != BOOL):
-        value = value.node.inputs[0]
-    is_given = value.op in (PARAMETER, "Placeholder", "Const") and value.size > 1
-    return value.dtype == BOOL or value.op in ("OneHot", *DIAGONAL_MATRICES) or (is_entrywise and is_given)
+    if is_entrywise and any(map(_is_given, post_order([value], _copied_operands))):
+        return True
+    return any(map(_makes_zeros, post_order([value], _masking_operands)))
+
+
+def _copied_operands(value: Value) -> Sequence[Value]:
+    """Those whose elements reach this value with no rounding."""
+    node = value.node
+    return () if rounds(node) else [x for x in node.inputs if x.dtype == value.dtype or node.op == "Cast"]
+
+
+def _masking_operands(value: Value) -> Sequence[Value]:
+    """Those that make this value a mask if they are one, as in `a * mask` and `1 - mask`."""
+    operands = value.node.inputs
+    is_complement = value.op == "Sub" and _behind_views(operands[0]).contents is not None
+    return operands if value.op == "Mul" or is_complement else _copied_operands(value)
+
+
+def _is_given(value: Value) -> bool:
+    return value.op in (PARAMETER, "Placeholder", "Const", *READ_OPS) and value.size > 1
+
+
+def _makes_zeros(value: Value) -> bool:
+    if value.op in ("Select", "SelectV2") and any(map(is_zero, value.node.inputs[1:])):
+        return True
+    return value.dtype == BOOL or value.op in _MOSTLY_ZEROS

@@ -12,14 +12,14 @@ from tf_xopt.rules.continuity import INSENSITIVE, Sensitivity
 
 
 class Flow:
-    """For a graph and all that are nested in it."""
+    """For a graph and all that are nested in it. With `through_blends`, any sum may pick out an element."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, through_blends: bool = False) -> None:
         self.nodes: list[Node] = []
         # A value comes after its sources, unless a loop carries it back.
         self.positions: dict[Value, int] = {}
         self._handed: dict[Value, list[Value]] = defaultdict(list)  # sources that are not operands
-        self._graph = graph
+        self._graph, self._through_blends = graph, through_blends
         self._add(graph)
 
     def _add(self, graph: Graph) -> None:
@@ -49,7 +49,9 @@ class Flow:
             self._handed[value].append(source)
 
     def sources(self, value: Value) -> list[Value]:
-        return self._handed[value] if value in self._handed else continuity.carried_operands(value)
+        if value in self._handed:
+            return self._handed[value]
+        return continuity.carried_operands(value, self._through_blends)
 
     def behind(self, values: Iterable[Value], is_end: Callable[[Value], bool]) -> list[Value]:
         """These values and all that they come from, going no further than an end."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from tf_xopt.graph.ir import Graph, Node, Value
@@ -22,10 +23,23 @@ def broken_tags(graph: Graph) -> dict[Tag, Node]:
     if not is_marked(graph):
         return {}
     flow = Flow(graph)
+    blended = functools.cache(lambda: Flow(graph, through_blends=True))
+
+    def only_hides_tiles(node: Node, tag: Tag) -> bool:
+        """A masked sum may pass for a blend in a loop, and for a pick in the loop's shorter first tile."""
+        sides = {x: flow.roundings(subjects_behind(flow, x, tag, 0)) for x in compared_operands(node)}
+        most = max(sides.values(), key=len)
+        return all(
+            side < most and flow.roundings(subjects_behind(blended(), x, tag, 0)) >= most
+            for x, side in sides.items()
+            if side and side != most
+        )
+
     return {
         tag: node
         for node, tag, sides in subjects_by_operand(flow)
         if len({frozenset(flow.roundings(subjects)) for subjects in sides}) > 1
+        and not only_hides_tiles(node, tag)
     }
 
 
