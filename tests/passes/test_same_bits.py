@@ -1,6 +1,7 @@
 """Two uses of a value that meet in something discontinuous come from one computation of it."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -186,6 +187,20 @@ def test_xla_cannot_compute_an_unrolled_distance_once_for_each_reader():
     assert rewritten.messages("distances")
     assert "opt-barrier" in rewritten.function.experimental_get_compiler_ir(normal(24, 3))("hlo")
     np.testing.assert_array_equal(rewritten.function(normal(24, 3)), 1)
+
+
+def test_a_minimum_that_is_both_returned_and_compared_reads_one_copy_of_its_tile():
+    def chamfer(x, y):
+        d = distances(x, y)
+        return tf.reduce_mean(tf.reduce_min(d, 0)) + tf.reduce_mean(tf.reduce_min(d, 1))
+
+    rewritten = check(with_gradients(chamfer), X, Y, memory_limit=LIMIT)
+    assert rewritten.loops
+    hlo = rewritten.function.experimental_get_compiler_ir(X, Y)("hlo")
+    subjects = re.findall(r"opt-barrier\(.*?(%[\w.]+)\)", hlo)
+    assert subjects
+    for subject in subjects:
+        assert re.findall(r"%[\w.]+", hlo).count(subject) == 2  # where it is made, and in its barrier
 
 
 @pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")

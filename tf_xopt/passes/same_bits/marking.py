@@ -128,12 +128,17 @@ def unmarked(graph: Graph, target: Target, keeps_gradient: bool = False) -> Grap
     is_fenced = not keeps_gradient or any(node.trips for inner in graph.walk() for node in inner.nodes)
     graph = map_subgraphs(graph, lambda node, sub: unmarked(sub, target.inside(node, sub), not is_fenced))
     rewriter = Rewriter(graph)
+    subjects = {
+        node.inputs[0] for node in graph.nodes if node.op == ONCE and target.is_compiled and is_fenced
+    }
+
+    @functools.cache
+    def stored(x: Value) -> Value:
+        return x if x.op == PARAMETER or is_stored_once(x) else stored_once(rewriter, x)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
-        if node.op != ONCE:
-            return retagged(rewriter, node, inputs, ())
-        is_stored = inputs[0].op == PARAMETER or is_stored_once(inputs[0])
-        needs_barrier = target.is_compiled and is_fenced and not is_stored
-        return stored_once(rewriter, inputs[0]) if needs_barrier else inputs[0]
+        # Every reader takes the stored copy: XLA does not merge equal ops on the two sides of a barrier.
+        inputs = [stored(new) if old in subjects else new for old, new in zip(node.inputs, inputs)]
+        return inputs[0] if node.op == ONCE else retagged(rewriter, node, inputs, ())
 
     return rewriter.run(visit)
