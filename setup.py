@@ -21,7 +21,7 @@ setup(
     extras_require={
         "test": ["pytest", "pytest-xdist", "hypothesis"],
         "benchmark": ["matplotlib", "pykeops", "scikit-learn"],
-        "lint": ["ruff", "mypy", "types-protobuf"],
+        "lint": ["ruff", "mypy", "import-linter", "types-protobuf"],
     },
-    entry_points={"console_scripts": ["xopt = tf_xopt.frontends.cli:main"]},
+    entry_points={"console_scripts": ["xopt = tf_xopt.cli.main:main"]},
 )

@@ -15,7 +15,7 @@ from benchmarks.models import WORKLOADS
 from benchmarks.peers import PEERS
 from benchmarks.publish import POOLED
 from benchmarks.sweeps import SWEEPS
-from tf_xopt.frontends.devices import host_bytes
+from tf_xopt.runtime.devices import host_bytes
 
 
 def resident(field):

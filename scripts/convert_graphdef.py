@@ -6,6 +6,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-    from tf_xopt.frontends.cli import main
+    from tf_xopt.cli.main import main
 
     sys.exit(main(["convert", *sys.argv[1:]]))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the manual's tables of options and ops, from their definitions."""
+"""Writes the manual's tables of options, passes and ops, from their definitions."""
 
 import re
 from collections import defaultdict
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tf_xopt import options
 from tf_xopt.graph.ir import INTERNAL
+from tf_xopt.passes import CHOICES, PIPELINE
 from tf_xopt.proto import options_pb2
 from tf_xopt.rules import FAMILIES
 
@@ -31,13 +32,30 @@ def op_rows():
     yield from ((splits, ", ".join(sorted(ops))) for splits, ops in sorted(groups.items()) if ops)
 
 
+def pass_rows():
+    yield "Name", "What it does"
+    yield from ((f"`{name}`", summary) for name, summary in CHOICES.items())
+
+
+def table(rows):
+    header, *body = rows
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
+
+
 def pages():
     """Each page's path, with the text that it should have."""
-    for name, rows in {"options": option_rows(), "ops": op_rows()}.items():
-        header, *body = rows
-        table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
-        path, marked = DOCS / f"{name}.md", r"(<!-- generated -->\n).*?(<!-- end -->)"
-        yield path, re.sub(marked, rf"\g<1>{table}\2", path.read_text("utf-8"), flags=re.DOTALL)
+    order = " → ".join(["import", *(f"`{each.name}`" for each in PIPELINE), "export"])
+    parts = {
+        "options": [table(option_rows()), table(pass_rows())],
+        "ops": [table(op_rows())],
+        "how-it-works": [f"{order}\n"],
+    }
+    for name, texts in parts.items():
+        path = DOCS / f"{name}.md"
+        around = re.split(
+            r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", path.read_text("utf-8"), flags=re.DOTALL
+        )
+        yield path, "".join(before + text for before, text in zip(around, [*texts, ""], strict=True))
 
 
 if __name__ == "__main__":

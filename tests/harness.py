@@ -12,7 +12,7 @@ from comparison import assert_close as assert_close
 from comparison import assert_computes as assert_computes
 
 import tf_xopt
-from tf_xopt.frontends.source import Source
+from tf_xopt.runtime.source import Source
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

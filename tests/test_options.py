@@ -3,7 +3,7 @@ import pytest
 from tf_xopt import options
 from tf_xopt.sizes import format_size, parse_size
 
-ALL = set(options.PASSES)
+ALL = set(options.CHOICES)
 EXLA_LINE = (
     "--xla_dump_hlo_as_text --xla_dump_hlo_as_dot --xla_dump_to=./xla-dump/ "
     "--xla_disable_hlo_passes=tensor-splitter "

@@ -17,9 +17,8 @@ from harness import (
 )
 
 import tf_xopt
-from tf_xopt import pipeline
-from tf_xopt.frontends import devices
-from tf_xopt.options import PASSES
+from tf_xopt.passes import CHOICES
+from tf_xopt.runtime import devices
 
 X, Y, V = kernel_arguments()
 
@@ -86,7 +85,7 @@ def break_pass(monkeypatch, name):
     def truncate(graph, context):
         return type(graph)(graph.name, graph.nodes[:-1], graph.parameters, graph.outputs)
 
-    monkeypatch.setitem(pipeline.PIPELINE, name, truncate)
+    monkeypatch.setattr(f"tf_xopt.passes.{name}.run", truncate)
 
 
 def test_a_faulty_pass_is_rolled_back_unless_strict(monkeypatch):
@@ -104,7 +103,7 @@ def test_the_limit_is_checked_after_a_rollback(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
-@pytest.mark.parametrize("name", [*PASSES, "all"])
+@pytest.mark.parametrize("name", [*CHOICES, "all"])
 def test_each_pass_can_be_disabled_alone(name, jit):
     def fn(x, y, v):
         return kernel(x, y) @ y @ tf.transpose(y) @ v

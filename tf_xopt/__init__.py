@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from tf_xopt.errors import MemoryLimitError, XoptWarning
 
 if TYPE_CHECKING:
+    from tf_xopt.converter.graph_def import optimize_graph_def
     from tf_xopt.frontends.function import function
-    from tf_xopt.frontends.graph_def import optimize_graph_def
     from tf_xopt.frontends.install import install, uninstall
     from tf_xopt.frontends.keras_model import optimize_model
     from tf_xopt.report import Report
@@ -27,7 +27,7 @@ __all__ = [
 _HOMES = {
     "Report": "tf_xopt.report",
     "function": "tf_xopt.frontends.function",
-    "optimize_graph_def": "tf_xopt.frontends.graph_def",
+    "optimize_graph_def": "tf_xopt.converter.graph_def",
     "optimize_model": "tf_xopt.frontends.keras_model",
     "install": "tf_xopt.frontends.install",
     "uninstall": "tf_xopt.frontends.install",

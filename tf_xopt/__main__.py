@@ -1,5 +1,5 @@
 import sys
 
-from tf_xopt.frontends.cli import main
+from tf_xopt.cli.main import main
 
 sys.exit(main())

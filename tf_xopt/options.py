@@ -7,12 +7,12 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tf_xopt.passes import CHOICES
 from tf_xopt.proto import options_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.sizes import format_size, parse_size
 
 FIELDS: Mapping[str, Any] = Options.DESCRIPTOR.fields_by_name
-PASSES = ("simplify", "sink-reshapes", "distances", "sparse", "reorder", "split", "merge-loops", "schedule")
 
 # eXLA has two splitters and two chain optimisers, and the lesser of each pair does part of the
 # other's job. So each name stands for abilities, and an ability is on if any enabled name has it.
@@ -27,7 +27,7 @@ _EXLA_PASSES = {
     "rce-optimizer": ("simplify",),
     "dce": ("simplify",),
 }
-_ABILITIES = frozenset({*PASSES, "long-chains"})
+_ABILITIES = frozenset({*CHOICES, "long-chains"})
 _EXLA_FLAGS = {
     "xla_tensor_size_threshold": "tensor_size_threshold",
     "xla_tensor_split_size": "tensor_split_size",
@@ -180,12 +180,12 @@ def _pass_names(value: object) -> list[str]:
         raise ValueError(f"{value!r} is not a list of pass names")
     parts = value.split(",") if isinstance(value, str) else map(str, value)
     names = [part.strip() for part in parts if part.strip()]
-    known = [*PASSES, *_EXLA_PASSES, "all"]
+    known = [*CHOICES, *_EXLA_PASSES, "all"]
     for name in names:
         if name not in known:
             raise ValueError(
                 f"unknown pass {name!r}; did you mean {nearest(name, known)!r}? "
-                f"The passes are {', '.join(PASSES)}. One of XLA's own passes belongs in XLA_FLAGS"
+                f"The passes are {', '.join(CHOICES)}. One of XLA's own passes belongs in XLA_FLAGS"
             )
     return names
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from absl import logging
 
-from tf_xopt import dump, limits, picture
 from tf_xopt.cost import storage
 from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.cost.target import CPU, PROFILES, Target
@@ -19,18 +17,8 @@ from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.graph.ir import Graph, without_collection
 from tf_xopt.graph.verifier import verify
 from tf_xopt.options import enabled_passes
-from tf_xopt.passes import (
-    distances,
-    measure,
-    partition,
-    reorder,
-    schedule,
-    simplify,
-    sink_reshapes,
-    sparse,
-    split,
-)
-from tf_xopt.passes.context import Context, Note, Pass, Tuner
+from tf_xopt.passes import PIPELINE, bind_sizes, partition
+from tf_xopt.passes.context import Context, Note, Tuner
 from tf_xopt.passes.same_bits.barriers import CPU_FUSION_OBEYS_BARRIERS, with_divided_subjects
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
@@ -38,22 +26,11 @@ from tf_xopt.passes.split.notes import COMPARED_WITH_ITSELF
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
-from tf_xopt.report import FORMAT_VERSION, Report
+from tf_xopt.report import dump, picture
+from tf_xopt.report import refusal as limits
+from tf_xopt.report.summary import FORMAT_VERSION, Report
 from tf_xopt.rules.distance_repair import with_repairs_inlined
 
-PIPELINE: Mapping[str, Pass] = {
-    "simplify": simplify.run,
-    "sink-reshapes": sink_reshapes.run,
-    "distances": distances.run,
-    "sparse": sparse.run,
-    "reorder": reorder.run,
-    "partition": partition.run,
-    "split": split.run,
-    "schedule": schedule.run,
-    "measure": measure.run,
-}
-# XLA does what these do by itself. They are there to clear the way for the others.
-_PREPARATORY = ("simplify", "sink-reshapes", "measure")
 _LARGEST_TENSORS = 3
 
 
@@ -78,7 +55,7 @@ class _Run:
     @property
     def planned(self) -> Graph:
         """The last graph in which every size is one that was planned with."""
-        return next(graph for name, graph in reversed(self.stages.items()) if name != "measure")
+        return next(graph for name, graph in reversed(self.stages.items()) if name != "bind-sizes")
 
     def changed_by(self) -> list[str]:
         graphs = list(self.stages.values())
@@ -114,7 +91,7 @@ def optimize(
     logging.vlog(1, "tf_xopt: %s", report)
     changed = run.changed_by()
     saves_memory = report.peak_bytes_after < report.peak_bytes_before
-    is_worth_running = any(name not in _PREPARATORY for name in changed) or saves_memory
+    is_worth_running = any(p.name in changed and not p.is_preparatory for p in PIPELINE) or saves_memory
     final = with_repairs_inlined(run.graph)
     # A stored model may be run by any version of TensorFlow.
     if context.target.profile is CPU and (is_stored or not CPU_FUSION_OBEYS_BARRIERS):
@@ -122,9 +99,11 @@ def optimize(
     return Outcome(final, report, is_worth_running, run.target.is_compiled)
 
 
-def unchanged(graph: Graph, options: Options, reason: str) -> Report:
-    """The report for a graph that cannot go through the passes at all."""
-    context = _context(options, math.inf)
+def unchanged(name: str, reason: str, options: Options) -> Report:
+    """The report for a graph that cannot go through the passes at all. Raises if a limit is set."""
+    if options.memory_limit:
+        raise MemoryLimitError(f"{reason}, so no memory limit can be promised")
+    graph, context = Graph(name, [], [], []), _context(options, math.inf)
     run = _Run({"input": graph}, [("import", Note(Entry.LEFT_ALONE, reason))], context.target)
     return _report(graph, run, context)
 
@@ -137,7 +116,8 @@ def _context(options: Options, default_limit: float) -> Context:
 def _run_passes(graph: Graph, context: Context) -> _Run:
     run = _Run({"input": graph}, [], context.target)
     tagged: Graph | None = None  # the last graph, with the tags of the same-bits rule
-    for name, rewrite in PIPELINE.items():
+    for rewrite in PIPELINE:
+        name = rewrite.name
         if not _is_due(name, run, context):
             continue
         own = replace(context, notes=[], target=run.target)
@@ -146,7 +126,7 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
             if tagged is None and name != "simplify":
                 tagged = marked(run.graph)
             before = tagged or run.graph
-            after, stage = rewrite(before, own), run.graph
+            after, stage = rewrite.run(before, own), run.graph
             if after is not before:
                 target = replace(run.target, is_compiled=run.target.is_compiled and name != "partition")
                 stage = unmarked(after, target, keeps_gradient=context.is_stored)
@@ -157,7 +137,7 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
             if context.options.strict:
                 raise
             stage = run.graph
-            if name == "measure":  # without it, what the other passes made cannot run
+            if name == "bind-sizes":  # without it, what the other passes made cannot run
                 run, stage = _Run({"input": graph}, [], context.target), graph
             own.notes = [Note(Entry.WARNING, f"the {name} pass failed and was rolled back: {error!r}")]
         run.stages[name] = stage
@@ -166,8 +146,8 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
 
 
 def _is_due(name: str, run: _Run, context: Context) -> bool:
-    if name == "measure":
-        return bool(measure.inputs_with_extents(run.graph) and run.changed_by())
+    if name == "bind-sizes":
+        return bool(bind_sizes.inputs_with_extents(run.graph) and run.changed_by())
     if name == "partition":
         return name in context.enabled and run.target.is_compiled and partition.is_needed(run.graph)
     return name in context.enabled

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Sizes in bytes and amounts of arithmetic, as people write and read them."""
 
 import difflib
 import math
@@ -40,3 +40,8 @@ def format_size(size: float) -> str:
     size = -(-size // step) * step
     unit = next((unit for unit in ("TB", "GB", "MB", "KB") if size >= _UNITS[unit]), "B")
     return f"{size / _UNITS[unit]:g} {unit}"
+
+
+def format_flops(flops: float) -> str:
+    power = next((power for power in range(5, 0, -1) if flops >= 999.5 * 1000 ** (power - 1)), 0)
+    return f"{flops / 1000**power:.3g} {' kMGTP'[power].strip()}flop"

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 from harness import kernel_arguments, kernel_product
 
-from tf_xopt.frontends.cli import main
+from tf_xopt.cli.main import main
 
 
 class Model(tf.Module):

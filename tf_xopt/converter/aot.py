@@ -18,15 +18,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_xopt import tf_internals
+from tf_xopt.converter import graph_def as graph_defs
 from tf_xopt.converter import models, signatures
 from tf_xopt.converter.files import Model
-from tf_xopt.frontends import graph_def as graph_defs
-from tf_xopt.frontends.source import runnable
 from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.types import DType, TensorType
 from tf_xopt.options import nearest, overlay
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
+from tf_xopt.runtime.source import runnable
 from tf_xopt.sizes import format_size
 
 _FILES = ("build.sh", "model.h", "model.o", "model_metadata.o", "model_constants.o")

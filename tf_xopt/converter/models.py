@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tf_xopt.converter import graph_def as graph_defs
 from tf_xopt.converter import signatures
 from tf_xopt.converter.files import Model
-from tf_xopt.frontends import graph_def as graph_defs
 from tf_xopt.graph import registry
 from tf_xopt.graph.attributes import decode, encode
 from tf_xopt.graph.importer import node_name

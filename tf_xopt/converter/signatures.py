@@ -13,8 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from tf_xopt import pipeline
-from tf_xopt.frontends import graph_def as graph_defs
-from tf_xopt.frontends.tuner import tuner_for
+from tf_xopt.converter import graph_def as graph_defs
 from tf_xopt.graph import attributes
 from tf_xopt.graph.exporter import call_node
 from tf_xopt.graph.importer import Argument, Importer, node_name
@@ -24,6 +23,7 @@ from tf_xopt.options import nearest, overlay
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
 from tf_xopt.rules.state import has_sequence, is_repeatable
+from tf_xopt.tuning.tuner import tuner_for
 
 _SOURCES = (
     *graph_defs.PLACEHOLDERS,
@@ -145,7 +145,7 @@ class _Converter:
         if MUST_COMPILE in marks and marks[MUST_COMPILE].b:
             options = overlay(options, Options(jit_compile=True))
         if not self._importer.is_readable(name):
-            return graph_defs.unchanged(key, f"{name!r} has an op that is not registered", options)
+            return pipeline.unchanged(key, f"{name!r} has an op that is not registered", options)
         graph = self._importer.library_function(name, types, options.jit_compile)
         rewritten, report = self._optimize(replace(graph, name=key, attrs={}), options)
         if rewritten is None:
@@ -182,12 +182,12 @@ class _Converter:
         nodes = [self._nodes[name] for name in names if name not in sources]
         computed = [name for name in outputs if node_name(name) not in sources]
         if reason := graph_defs.why_not_rewritten(nodes, as_function=True):
-            return graph_defs.unchanged(key, reason, self._options)
+            return pipeline.unchanged(key, reason, self._options)
         parameters = [(name, Argument(type)) for name, type in sources.items()]
         graph = self._importer.function_graph(key, nodes, parameters, computed, [], self._options.jit_compile)
         if shared := self._shared_state(graph, beside, elsewhere):
             reason = f"{shared.op} {shared.origin.name!r} has state that another signature shares"
-            return graph_defs.unchanged(key, reason, self._options)
+            return pipeline.unchanged(key, reason, self._options)
         rewritten, report = self._optimize(graph, self._options)
         if rewritten is not None:
             graph_def = self._meta_graph.graph_def

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_xopt.converter import graph_def as graph_defs
 from tf_xopt.converter import models, signatures
 from tf_xopt.converter.files import Model
-from tf_xopt.frontends import graph_def as graph_defs
 
 v1 = tf.compat.v1
 _UNKNOWN_SIZE = 3

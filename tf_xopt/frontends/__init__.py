@@ -1,1 +1,1 @@
-"""The ways in: functions, GraphDefs and the command line."""
+"""The ways in from Python: `tf_xopt.function`, Keras models and `install`."""

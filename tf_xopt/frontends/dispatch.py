@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_xopt import tf_internals
+from tf_xopt import pipeline, tf_internals
+from tf_xopt.autodiff.program import Program
 from tf_xopt.errors import XoptWarning
-from tf_xopt.frontends import devices, graph_def, run_time
+from tf_xopt.frontends import run_time
 from tf_xopt.frontends.buckets import Buckets
-from tf_xopt.frontends.generators import Generators
-from tf_xopt.frontends.program import Program
 from tf_xopt.frontends.shape_arguments import could_decide, shape_arguments
-from tf_xopt.frontends.source import Source, UnreadableError, runnable, type_of
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import without_collection
 from tf_xopt.options import enabled_passes, overlay
@@ -28,6 +26,9 @@ from tf_xopt.passes.partition import without_outside_checks
 from tf_xopt.passes.sparse.lowering import LOOKUP_OPS
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
+from tf_xopt.runtime import devices
+from tf_xopt.runtime.generators import Generators
+from tf_xopt.runtime.source import Source, UnreadableError, runnable, type_of
 from tf_xopt.tf_internals import Concrete, Tensor
 
 _TRACE = "_xopt_trace"
@@ -118,7 +119,7 @@ class Dispatcher:
         if self._options.strict:
             raise error
         name = self._concrete.graph.name
-        report = graph_def.unchanged(name, str(error), self._options)
+        report = pipeline.unchanged(name, str(error), self._options)
         warnings.warn(f"tf_xopt: {name}: {error}", XoptWarning, stacklevel=2)
         self._is_off = True
         return report

@@ -13,8 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_xopt import tf_internals
-from tf_xopt.frontends.generators import Generators
-from tf_xopt.frontends.program import Program, Pullback
+from tf_xopt.autodiff.program import Program, Pullback
+from tf_xopt.runtime.generators import Generators
 from tf_xopt.tf_internals import Concrete, Tensor
 
 # A forward pass whose gradient never runs must not keep its values for ever.

@@ -17,9 +17,8 @@ from tf_xopt.graph.types import DType, Shape, TensorType
 PARAMETER = "_Parameter"
 # Ops of our own, which live only within one pass, start with this.
 INTERNAL = "_Xopt"
-EXTENTS = (
-    f"{INTERNAL}Extents"  # the sizes in its attribute, as a scalar or a vector; it lasts until `measure`
-)
+# Gives the sizes in its attribute, as a scalar or a vector. The bind-sizes pass replaces it.
+EXTENTS = f"{INTERNAL}Extents"
 WHILE_OPS = ("While", "StatelessWhile")
 BRANCH_OPS = ("If", "StatelessIf", "Case", "StatelessCase")
 CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")

@@ -59,16 +59,16 @@ class Context:
         return replace(self, target=self.target.inside(node, subgraph))
 
 
-Pass = Callable[[Graph, Context], Graph]
+Rewrite = Callable[[Graph, Context], Graph]
 
 
-def everywhere(graph: Graph, context: Context, rewrite: Pass) -> Graph:
+def everywhere(graph: Graph, context: Context, rewrite: Rewrite) -> Graph:
     """Rewrites every nested graph, innermost first, and then the graph itself."""
     nested = map_subgraphs(graph, lambda node, sub: everywhere(sub, context.inside(node, sub), rewrite))
     return rewrite(nested, context)
 
 
-def in_tiles(graph: Graph, context: Context, rewrite: Pass) -> Graph:
+def in_tiles(graph: Graph, context: Context, rewrite: Rewrite) -> Graph:
     """Rewrites the graphs inside generated loops."""
 
     def visit(node: Node, subgraph: Graph) -> Graph:

@@ -1,1 +1,1 @@
-"""The autotuner's measurements: where they are kept, what is learnt from them, and their export."""
+"""The autotuner: it times loops, keeps the measurements, learns from them and exports them."""

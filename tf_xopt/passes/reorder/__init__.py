@@ -15,8 +15,8 @@ from tf_xopt.passes.context import Context, everywhere
 from tf_xopt.passes.reorder.emit import emit
 from tf_xopt.passes.reorder.evaluation import Evaluation, best_evaluation
 from tf_xopt.passes.reorder.network import Network, is_network_op, is_view, read_network
-from tf_xopt.report import format_flops
 from tf_xopt.rules import Kind, rule_for
+from tf_xopt.sizes import format_flops
 
 # The search is cubic in this. Longer chains are ordered in pieces.
 _MOST_FACTORS = 128

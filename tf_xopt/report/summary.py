@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import Message
 
-from tf_xopt import page
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
-from tf_xopt.sizes import format_size
+from tf_xopt.report import page
+from tf_xopt.sizes import format_flops, format_size
 
 if TYPE_CHECKING:
-    from tf_xopt.picture import Picture
+    from tf_xopt.report.picture import Picture
 
 FORMAT_VERSION = 1
 _SECTIONS = {Entry.REWRITTEN: "Rewritten", Entry.LEFT_ALONE: "Left alone", Entry.WARNING: "Warnings"}
@@ -100,11 +100,6 @@ class Report:
         }
 
     __repr__ = __str__
-
-
-def format_flops(flops: float) -> str:
-    power = next((power for power in range(5, 0, -1) if flops >= 999.5 * 1000 ** (power - 1)), 0)
-    return f"{flops / 1000**power:.3g} {' kMGTP'[power].strip()}flop"
 
 
 def _section(title: str, items: Sequence[str]) -> list[str]:

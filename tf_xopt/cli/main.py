@@ -129,14 +129,12 @@ def _on_model(arguments: argparse.Namespace, options: Options) -> None:
     arguments.input_shape = list(map(_input_shape, arguments.input_shape))
     if not arguments.input.exists():
         raise _UserError(f"{arguments.input}: No such file or directory")
-    from tf_xopt.frontends import commands
+    from tf_xopt.cli import commands
 
     table = {"convert": commands.convert, "explain": commands.explain, "aot": commands.compile_ahead}
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", category=XoptWarning, module="tf_xopt.(converter|frontends.graph)"
-            )
+            warnings.filterwarnings("ignore", category=XoptWarning, module="tf_xopt.converter")
             table.get(arguments.command, commands.tune)(arguments, options)
     except OSError as error:
         raise _UserError(f"{error.filename or arguments.input}: {error.strerror or error}") from None

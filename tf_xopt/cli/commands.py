@@ -7,11 +7,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from tf_xopt import page
 from tf_xopt.converter import aot, files, models, output, verify
 from tf_xopt.options import nearest
 from tf_xopt.proto.options_pb2 import Options
-from tf_xopt.report import Report
+from tf_xopt.report import Report, page
 
 
 def convert(arguments: argparse.Namespace, options: Options) -> None:

@@ -8,16 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_xopt import pipeline
-from tf_xopt.errors import MemoryLimitError
-from tf_xopt.frontends.tuner import tuner_for
 from tf_xopt.graph import registry
 from tf_xopt.graph.attributes import decode
 from tf_xopt.graph.exporter import export
 from tf_xopt.graph.importer import Importer, node_name
-from tf_xopt.graph.ir import CycleError, Graph, post_order
+from tf_xopt.graph.ir import CycleError, post_order
 from tf_xopt.options import from_keywords, nearest, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
+from tf_xopt.tuning.tuner import tuner_for
 
 Shapes = Mapping[str, Sequence[int | None]]
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
@@ -56,7 +55,7 @@ def convert(
     pinned = with_shapes(graph_def, input_shapes)
     wanted = output_names(pinned, outputs)
     if reason := why_not_rewritten(pinned.node):
-        return pinned, unchanged("graph", reason, options)
+        return pinned, pipeline.unchanged("graph", reason, options)
     graph = Importer(pinned.library, unknown_dim=options.max_unknown_dim).whole_graph(
         "graph", pinned.node, wanted
     )
@@ -80,12 +79,6 @@ def why_not_rewritten(nodes: Sequence[Any], as_function: bool = False) -> str | 
         if as_function and (signature is None or any(argument.is_ref for argument in signature.inputs)):
             return f"{node.op} {node.name!r} is unregistered or changes a reference, so nothing is rewritten"
     return None
-
-
-def unchanged(name: str, reason: str, options: Options) -> Report:
-    if options.memory_limit:
-        raise MemoryLimitError(f"{reason}, so no memory limit can be promised")
-    return pipeline.unchanged(Graph(name, [], [], []), options, reason)
 
 
 def check_size(graph_def: Any) -> None:

@@ -17,16 +17,17 @@ from typing import Any
 import tensorflow as tf
 
 from tf_xopt import pipeline, tf_internals
+from tf_xopt.autodiff import residuals
+from tf_xopt.autodiff.residuals import Key
 from tf_xopt.errors import MemoryLimitError, XoptWarning
-from tf_xopt.frontends import devices, residuals
-from tf_xopt.frontends.generators import Generators, draws_in
-from tf_xopt.frontends.residuals import Key
-from tf_xopt.frontends.source import Source, spec_of
-from tf_xopt.frontends.tuner import tuner_for
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph
 from tf_xopt.proto.options_pb2 import Options
+from tf_xopt.runtime import devices
+from tf_xopt.runtime.generators import Generators, draws_in
+from tf_xopt.runtime.source import Source, spec_of
 from tf_xopt.tf_internals import Concrete, Tensor
+from tf_xopt.tuning.tuner import tuner_for
 
 Saved = Mapping[Key, Tensor]
 Pullback = Callable[..., list[Any]]

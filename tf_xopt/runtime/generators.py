@@ -15,13 +15,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_xopt import tf_internals
-from tf_xopt.frontends.source import DRAWN_IN, runnable
 from tf_xopt.graph.attributes import ShapeAttr
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.ir import MUST_COMPILE, WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
 from tf_xopt.graph.types import TensorType
 from tf_xopt.rules.state import has_sequence
+from tf_xopt.runtime.source import DRAWN_IN, runnable
 from tf_xopt.tf_internals import Concrete, Tensor
 
 

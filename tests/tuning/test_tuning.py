@@ -8,10 +8,9 @@ import tensorflow as tf
 from harness import assert_computes, kernel_arguments, kernel_product, plan
 
 import tf_xopt
-from tf_xopt.frontends import tuner
-from tf_xopt.frontends.cli import main
+from tf_xopt.cli.main import main
 from tf_xopt.proto.tuning_pb2 import CacheFile, Measurement, TunedLoop
-from tf_xopt.tuning import cache, ranking
+from tf_xopt.tuning import cache, ranking, tuner
 
 X, Y, V = kernel_arguments()
 OPTIONS = {"memory_limit": "100KB", "autotune": True, "autotune_candidates": 3}

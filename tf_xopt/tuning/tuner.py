@@ -17,14 +17,14 @@ import tensorflow as tf
 
 from tf_xopt import tf_internals
 from tf_xopt.cost.target import Target
-from tf_xopt.frontends import devices
-from tf_xopt.frontends.source import runnable
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.context import Candidate
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.tuning_pb2 import Op, Ranking, TunedLoop
 from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.combiners import reduced_axes
+from tf_xopt.runtime import devices
+from tf_xopt.runtime.source import runnable
 from tf_xopt.tuning import cache, ranking
 
 _SAMPLE_SECONDS = 0.1

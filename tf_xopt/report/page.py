@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tf_xopt.sizes import format_size
 
 if TYPE_CHECKING:
-    from tf_xopt.picture import Box, Picture
+    from tf_xopt.report.picture import Box, Picture
 
 _STYLE = """
 .xopt { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff }

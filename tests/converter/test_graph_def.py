@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from harness import assert_close, assert_computes, kernel_arguments, kernel_product, op_counts, run_graph_def
 
 import tf_xopt
-from tf_xopt.frontends.cli import main
+from tf_xopt.cli.main import main
 
 v1 = tf.compat.v1
 X, Y, V = kernel_arguments()
@@ -196,7 +196,7 @@ def test_the_script_converts_too(tmp_path):
 
 def test_help_does_not_import_tensorflow():
     code = (
-        "import atexit, sys, tf_xopt.frontends.cli as c; "
+        "import atexit, sys, tf_xopt.cli.main as c; "
         "atexit.register(lambda: print('tensorflow' in sys.modules)); c.main()"
     )
     out = subprocess.run(
