@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 
 from absl import logging
 
-from tf_xopt.cost import storage
+from tf_xopt.backends import Backend, backend_for
 from tf_xopt.cost.heap import peak_bytes
-from tf_xopt.cost.target import CPU, PROFILES, Target
 from tf_xopt.cost.work import flops
 from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.graph.ir import Graph, without_collection
@@ -19,7 +18,6 @@ from tf_xopt.graph.verifier import verify
 from tf_xopt.options import enabled_passes
 from tf_xopt.passes import PIPELINE, bind_sizes, partition
 from tf_xopt.passes.context import Context, Note, Tuner
-from tf_xopt.passes.same_bits.barriers import CPU_FUSION_OBEYS_BARRIERS, with_divided_subjects
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
 from tf_xopt.passes.split.notes import COMPARED_WITH_ITSELF
@@ -29,6 +27,7 @@ from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import dump, picture
 from tf_xopt.report import refusal as limits
 from tf_xopt.report.summary import FORMAT_VERSION, Report
+from tf_xopt.rules import traits
 from tf_xopt.rules.distance_repair import with_repairs_inlined
 
 _LARGEST_TENSORS = 3
@@ -46,7 +45,7 @@ class Outcome:
 class _Run:
     stages: dict[str, Graph]  # the graph as it came, and after each pass
     notes: list[tuple[str, Note]]
-    target: Target  # what runs the last graph
+    backend: Backend  # what runs the last graph
 
     @property
     def graph(self) -> Graph:
@@ -92,11 +91,8 @@ def optimize(
     changed = run.changed_by()
     saves_memory = report.peak_bytes_after < report.peak_bytes_before
     is_worth_running = any(p.name in changed and not p.is_preparatory for p in PIPELINE) or saves_memory
-    final = with_repairs_inlined(run.graph)
-    # A stored model may be run by any version of TensorFlow.
-    if context.target.profile is CPU and (is_stored or not CPU_FUSION_OBEYS_BARRIERS):
-        final = with_divided_subjects(final)
-    return Outcome(final, report, is_worth_running, run.target.is_compiled)
+    final = run.backend.before_export(with_repairs_inlined(run.graph), is_stored)
+    return Outcome(final, report, is_worth_running, run.backend.is_compiled)
 
 
 def unchanged(name: str, reason: str, options: Options) -> Report:
@@ -104,23 +100,23 @@ def unchanged(name: str, reason: str, options: Options) -> Report:
     if options.memory_limit:
         raise MemoryLimitError(f"{reason}, so no memory limit can be promised")
     graph, context = Graph(name, [], [], []), _context(options, math.inf)
-    run = _Run({"input": graph}, [("import", Note(Entry.LEFT_ALONE, reason))], context.target)
+    run = _Run({"input": graph}, [("import", Note(Entry.LEFT_ALONE, reason))], context.backend)
     return _report(graph, run, context)
 
 
 def _context(options: Options, default_limit: float) -> Context:
-    target = Target(PROFILES[options.device or "cpu"], options.jit_compile)
-    return Context(options, target, enabled_passes(options), options.memory_limit or default_limit)
+    backend = backend_for(options.device or "cpu", options.jit_compile)
+    return Context(options, backend, enabled_passes(options), options.memory_limit or default_limit)
 
 
 def _run_passes(graph: Graph, context: Context) -> _Run:
-    run = _Run({"input": graph}, [], context.target)
+    run = _Run({"input": graph}, [], context.backend)
     tagged: Graph | None = None  # the last graph, with the tags of the same-bits rule
     for rewrite in PIPELINE:
         name = rewrite.name
         if not _is_due(name, run, context):
             continue
-        own = replace(context, notes=[], target=run.target)
+        own = replace(context, notes=[], backend=run.backend)
         try:
             # Simplifying only merges computations, and shows which values are one.
             if tagged is None and name != "simplify":
@@ -128,17 +124,17 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
             before = tagged or run.graph
             after, stage = rewrite.run(before, own), run.graph
             if after is not before:
-                target = replace(run.target, is_compiled=run.target.is_compiled and name != "partition")
-                stage = unmarked(after, target, keeps_gradient=context.is_stored)
+                backend = backend_for(run.backend.profile.name, False) if name == "partition" else run.backend
+                stage = unmarked(after, backend, keeps_gradient=context.is_stored)
                 verify(run.graph, stage, check_types=context.options.strict)
                 verify_same_bits(after)
-                run.target, tagged = target, tagged and after
+                run.backend, tagged = backend, tagged and after
         except Exception as error:
             if context.options.strict:
                 raise
             stage = run.graph
             if name == "bind-sizes":  # without it, what the other passes made cannot run
-                run, stage = _Run({"input": graph}, [], context.target), graph
+                run, stage = _Run({"input": graph}, [], context.backend), graph
             own.notes = [Note(Entry.WARNING, f"the {name} pass failed and was rolled back: {error!r}")]
         run.stages[name] = stage
         run.notes += [(name, note) for note in own.notes]
@@ -149,13 +145,13 @@ def _is_due(name: str, run: _Run, context: Context) -> bool:
     if name == "bind-sizes":
         return bool(bind_sizes.inputs_with_extents(run.graph) and run.changed_by())
     if name == "partition":
-        return name in context.enabled and run.target.is_compiled and partition.is_needed(run.graph)
+        return name in context.enabled and run.backend.is_compiled and partition.is_needed(run.graph)
     return name in context.enabled
 
 
 def _check_limit(graph: Graph, run: _Run, context: Context) -> MemoryLimitError | None:
     """Adds warnings to the run, and returns the error to raise if there is one."""
-    target, is_promised = run.target, bool(context.options.memory_limit) and "split" in context.enabled
+    backend, is_promised = run.backend, bool(context.options.memory_limit) and "split" in context.enabled
     unknown = limits.unknown_sizes(run.planned)
     if unknown.from_inputs and is_promised:
         return MemoryLimitError(unknown.describe_inputs())
@@ -164,9 +160,9 @@ def _check_limit(graph: Graph, run: _Run, context: Context) -> MemoryLimitError 
     if unknown.from_data:
         kind = Entry.WARNING if context.options.memory_limit else Entry.LEFT_ALONE
         run.notes.append(("limit", Note(kind, unknown.describe_data(), unknown.from_data[0].node.origin)))
-    if peak_bytes(run.planned, target) <= target.usable(context.limit):
+    if peak_bytes(run.planned, backend) <= backend.usable(context.limit):
         return None
-    message = limits.describe_excess(run.planned, target, context.limit)
+    message = limits.describe_excess(run.planned, backend, context.limit)
     message += "".join([f". {n.message}" for _, n in run.notes if COMPARED_WITH_ITSELF in n.message][:1])
     if not is_promised:
         run.notes.append(("limit", Note(Entry.WARNING, message)))
@@ -174,22 +170,22 @@ def _check_limit(graph: Graph, run: _Run, context: Context) -> MemoryLimitError 
 
     def needed(limit: float) -> float:
         return peak_bytes(
-            _run_passes(graph, replace(context, limit=limit, tuner=None)).planned, target
-        ) / target.usable(1)
+            _run_passes(graph, replace(context, limit=limit, tuner=None)).planned, backend
+        ) / backend.usable(1)
 
-    return limits.refusal(message, peak_bytes(run.planned, target) / target.usable(1), needed)
+    return limits.refusal(message, peak_bytes(run.planned, backend) / backend.usable(1), needed)
 
 
 def _report(graph: Graph, run: _Run, context: Context) -> Report:
-    target = context.target
+    backend = context.backend
     proto = report_pb2.Report(
         format_version=FORMAT_VERSION,
         name=graph.name,
-        device=target.profile.name,
-        jit_compile=target.is_compiled,
+        device=backend.profile.name,
+        jit_compile=backend.is_compiled,
         memory_limit=int(context.limit) if context.limit < math.inf else None,
-        peak_bytes_before=min(peak_bytes(graph, target), 2**63 - 1),
-        peak_bytes_after=min(peak_bytes(run.planned, run.target), 2**63 - 1),
+        peak_bytes_before=min(peak_bytes(graph, backend), 2**63 - 1),
+        peak_bytes_after=min(peak_bytes(run.planned, run.backend), 2**63 - 1),
         flops_before=flops(graph),
         flops_after=flops(run.planned),
     )
@@ -200,7 +196,7 @@ def _report(graph: Graph, run: _Run, context: Context) -> Report:
         value
         for inner in graph.walk()
         for node in inner.nodes
-        if node.op not in storage.GIVEN and node.op not in storage.ALIASES and not node.subgraphs
+        if node.op not in traits.GIVEN and node.op not in traits.ALIAS and not node.subgraphs
         for value in node.outputs
         if value.is_static and value.contents is None and value.nbytes
     ]
@@ -209,4 +205,4 @@ def _report(graph: Graph, run: _Run, context: Context) -> Report:
         proto.largest_tensors.add(
             name=origin.name, op=origin.op, type=str(value.type), bytes=size, source=origin.locate()
         )
-    return Report(proto, functools.partial(picture.draw, graph, target, run.planned, run.target))
+    return Report(proto, functools.partial(picture.draw, graph, backend, run.planned, run.backend))

@@ -3,13 +3,13 @@ import pytest
 import tensorflow as tf
 from harness import imported
 
+from tf_xopt.backends import backend_for
 from tf_xopt.cost.heap import heap_of, peak_bytes
 from tf_xopt.cost.schedulers import SCHEDULERS, schedule
-from tf_xopt.cost.target import CPU, Target
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.types import FLOAT32, TensorType
 
-EXECUTOR, XLA = Target(CPU, False), Target(CPU, True)
+EXECUTOR, XLA = backend_for("cpu", False), backend_for("cpu", True)
 SPEC, UNIT = tf.TensorSpec([1000]), 4000
 
 

@@ -10,7 +10,7 @@ from harness import assert_close, check, distances, imported, integers, normal, 
 
 import tf_xopt
 from tf_xopt import pipeline
-from tf_xopt.cost.target import CPU, Target
+from tf_xopt.backends import backend_for
 from tf_xopt.graph.ir import Value
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.graph.verifier import MalformedGraphError
@@ -230,7 +230,9 @@ def test_a_blend_of_entries_ties_with_none_so_it_binds_nothing():
         k = scores(x, y)
         return count(k > tf.reduce_mean(k)), tf.norm(k - tf.transpose(k))
 
-    graph = simplify.run(imported(fn, X, Y)[1], Context(Options(), Target(CPU, True), frozenset(), LIMIT))
+    graph = simplify.run(
+        imported(fn, X, Y)[1], Context(Options(), backend_for("cpu", True), frozenset(), LIMIT)
+    )
     assert marked(graph) is graph
     assert check(fn, X, Y, memory_limit=LIMIT).loops
 

@@ -8,6 +8,7 @@ from harness import assert_close, imported
 from rules.samples import ELEMENTWISE, OTHERS
 
 from tf_xopt import tf_internals
+from tf_xopt.backends import backend_for
 from tf_xopt.graph.ir import INTERNAL
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.graph.types import INT32
@@ -46,7 +47,7 @@ def assert_tiles_equal_whole(op, fn, args, is_compiled):
 
     def visit(old, inputs):
         for schedule in loops_over(node, is_compiled) if old is node else ():
-            emit_loop(rewriter, schedule, rewriter.ints(0))
+            emit_loop(rewriter, schedule, rewriter.ints(0), backend_for("cpu", is_compiled))
             tiled.extend(rewriter.values.pop(value) for value in node.outputs)
 
     rewriter.run(visit)

@@ -16,10 +16,10 @@ from tf_xopt.graph.ir import CycleError, post_order
 from tf_xopt.options import from_keywords, nearest, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
+from tf_xopt.rules.opaque import PLACEHOLDERS
 from tf_xopt.tuning.tuner import tuner_for
 
 Shapes = Mapping[str, Sequence[int | None]]
-PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 _MOST_NODES = 1_000_000
 _FRAME_OPS = frozenset(
     f"{prefix}{op}" for prefix in ("", "Ref") for op in ("Switch", "Merge", "Enter", "Exit", "NextIteration")

@@ -6,11 +6,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from tf_xopt.cost import partials, storage
-from tf_xopt.cost.target import Target
-from tf_xopt.graph.devices import replica_devices
-from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value
-from tf_xopt.rules import Kind, kind_of
+from tf_xopt.backends import Backend
+from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.rules import Kind, kind_of, traits
 
 # An allocation below this share of a graph's largest cannot matter to its schedule.
 _HEAVY_SHARE = 1 / 64
@@ -27,30 +25,30 @@ class Simulation:
 
 
 class Heap:
-    """The memory behaviour of one graph on one target.
+    """The memory behaviour of one graph on one backend.
 
     Parameters, constants, variables and outputs do not count. A loop's body is different in that
     its outputs count, unless they take over the memory of the state that they replace.
     """
 
-    def __init__(self, graph: Graph, target: Target, is_loop_body: bool) -> None:
-        self._nodes, self._outputs, self.target = graph.nodes, graph.outputs, target
-        self.views = storage.views(graph, target)
-        self._tied = storage.tied(graph) if target.is_compiled else set()
+    def __init__(self, graph: Graph, backend: Backend, is_loop_body: bool) -> None:
+        self._nodes, self._outputs, self.backend = graph.nodes, graph.outputs, backend
+        self.views = backend.views(graph.nodes, set(graph.outputs))
+        self._tied = backend.never_overwritten(graph.nodes)
         self._state = set(graph.parameters) if is_loop_body else set()
         returned = set() if is_loop_body else self._returned()
         self.sizes = {
-            value: 0 if node.op in storage.GIVEN or value in self.views or value in returned else value.nbytes
+            value: 0 if node.op in traits.GIVEN or value in self.views or value in returned else value.nbytes
             for node in graph.nodes
             for value in node.outputs
         }
-        self.working = {node: _working_bytes(node, target) for node in graph.nodes}
+        self.working = {node: _working_bytes(node, backend) for node in graph.nodes}
         # Buffers stay resident once used, so what libraries and the allocator take adds to their peak.
-        self.library = max((library_bytes(node, target) for node in graph.nodes), default=0)
+        self.library = max((library_bytes(node, backend) for node in graph.nodes), default=0)
         self.demand = {n: self.working[n] + sum([self.sizes[v] for v in n.outputs]) for n in graph.nodes}
         self.heavy_from = max(1, _HEAVY_SHARE * max(self.demand.values(), default=0))
         # Replicas each have the limit to themselves. An op on none of their devices counts for all.
-        self.devices = replica_devices(graph) if not target.is_compiled else set()
+        self.devices = backend.separate_memories(graph)
         self._expected: Simulation | None = None
 
     def is_view(self, node: Node) -> bool:
@@ -95,7 +93,7 @@ class Heap:
         """
         if self._expected is None:
             runs = [self.simulate(self._eager_order(least)) for least in (0, self.heavy_from)]
-            if self.target.is_xla_on_gpu and (siblings := partials.sibling_bytes(self._nodes, self.target)):
+            if siblings := self.backend.sibling_bytes(self._nodes):
                 for run in runs:
                     run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
             self._expected = max(runs, key=lambda simulation: simulation.peak)
@@ -116,8 +114,7 @@ class Heap:
     def _eager_order(self, least: float) -> list[Node]:
         level: dict[Node, int] = {}
         for node in self._nodes:
-            # XLA drops control edges.
-            before = [x.node for x in node.inputs] if self.target.is_compiled else node.predecessors
+            before = self.backend.awaited(node)
             weight = max(self.demand[node], *[self.sizes[x] for x in node.inputs], 0)
             level[node] = max([level[p] for p in before], default=0) + (
                 weight >= least and not self.is_view(node)
@@ -127,9 +124,9 @@ class Heap:
     def _donors(self, value: Value) -> list[Value]:
         """Buffers that a result can be written over, if nothing reads them later."""
         node, is_elementwise = value.node, False
-        if node.op in storage.UPDATES:
+        if node.op in traits.UPDATE:
             candidates = [node.inputs[0]] if value.index == 0 else []
-        elif node.op in WHILE_OPS:
+        elif node.op in traits.LOOP:
             candidates = [node.inputs[value.index]]
         else:
             is_elementwise = kind_of(node) is Kind.ELEMENTWISE
@@ -137,7 +134,7 @@ class Heap:
         donors: list[Value] = []
         while candidates and len(donors) < 8:
             x = candidates.pop()
-            if x.nbytes == value.nbytes or node.op in storage.UPDATES:
+            if x.nbytes == value.nbytes or node.op in traits.UPDATE:
                 sources = self.views.get(x)
                 if not is_elementwise or self._tied.isdisjoint((x, value)):
                     donors.append(x)
@@ -146,49 +143,49 @@ class Heap:
 
     def _returned(self) -> set[Value]:
         """Values that end up as an output or in a variable, with the buffers that they grow in."""
-        returned = {*self._outputs, *(n.inputs[1] for n in self._nodes if n.op == "AssignVariableOp")}
+        returned = {*self._outputs, *(n.inputs[1] for n in self._nodes if n.op in traits.WRITES_VARIABLE)}
         for node in reversed(self._nodes):
-            grows = self.target.is_compiled and (node.op in WHILE_OPS or node.op == "XlaDynamicUpdateSlice")
-            if grows or node.op in storage.ALIASES:
+            grows = self.backend.grows_in_place(node)
+            if grows or node.op in traits.ALIAS:
                 returned.update(x for x, result in zip(node.inputs, node.outputs) if result in returned)
         return returned
 
 
-_heaps: WeakKeyDictionary[Graph, dict[tuple[Target, bool], Heap]] = WeakKeyDictionary()
+_heaps: WeakKeyDictionary[Graph, dict[tuple[Backend, bool], Heap]] = WeakKeyDictionary()
 
 
-def heap_of(graph: Graph, target: Target, is_loop_body: bool = False) -> Heap:
+def heap_of(graph: Graph, backend: Backend, is_loop_body: bool = False) -> Heap:
     known = _heaps.setdefault(graph, {})
-    if (target, is_loop_body) not in known:
-        known[target, is_loop_body] = Heap(graph, target, is_loop_body)
-    return known[target, is_loop_body]
+    if (backend, is_loop_body) not in known:
+        known[backend, is_loop_body] = Heap(graph, backend, is_loop_body)
+    return known[backend, is_loop_body]
 
 
-def nested_heaps(node: Node, target: Target) -> list[Heap]:
-    return [heap_of(g, target.inside(node, g), g is node.attrs.get("body")) for g in node.subgraphs]
+def nested_heaps(node: Node, backend: Backend) -> list[Heap]:
+    return [heap_of(g, backend.inside(node, g), g is node.attrs.get("body")) for g in node.subgraphs]
 
 
-def peak_bytes(graph: Graph, target: Target) -> int:
-    return heap_of(graph, target).expected().peak
+def peak_bytes(graph: Graph, backend: Backend) -> int:
+    return heap_of(graph, backend).expected().peak
 
 
-def _working_bytes(node: Node, target: Target) -> int:
+def _working_bytes(node: Node, backend: Backend) -> int:
     if not node.subgraphs:
-        return storage.scratch_bytes(node, target)
-    overlapping = node.attrs.get("parallel_iterations", 1) if not target.is_compiled else 1
-    heaps = nested_heaps(node, target)
-    return overlapping * max(heap.expected().peak - _passed_up(heap, target) for heap in heaps)
+        return backend.scratch_bytes(node)
+    overlapping = backend.concurrent_trips(node)
+    heaps = nested_heaps(node, backend)
+    return overlapping * max(heap.expected().peak - _passed_up(heap, backend) for heap in heaps)
 
 
-def library_bytes(node: Node, target: Target) -> int:
+def library_bytes(node: Node, backend: Backend) -> int:
     if not node.subgraphs:
-        return storage.library_bytes(node, target)
-    heaps = nested_heaps(node, target)
+        return backend.library_bytes(node)
+    heaps = nested_heaps(node, backend)
     sizes = [n for heap in heaps if node.trips for v, n in heap.sizes.items() if v.dtype.is_plain]
-    wasted = [storage.churn_bytes(size, node.trips or 0, target) for size in sizes]
-    return max([*wasted, *(_passed_up(heap, target) for heap in heaps)])
+    wasted = [backend.churn_bytes(size, node.trips or 0) for size in sizes]
+    return max([*wasted, *(_passed_up(heap, backend) for heap in heaps)])
 
 
-def _passed_up(nested: Heap, target: Target) -> int:
+def _passed_up(nested: Heap, backend: Backend) -> int:
     """A compiled call from an uncompiled graph gives all of its memory back."""
-    return nested.library if nested.target == target else 0
+    return nested.library if nested.backend == backend else 0

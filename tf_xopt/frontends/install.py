@@ -15,9 +15,10 @@ from tf_xopt.frontends import dispatch
 from tf_xopt.frontends.dispatch import Dispatcher, Trace
 from tf_xopt.options import from_keywords, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
+from tf_xopt.rules import traits
+from tf_xopt.rules.neural import CONVOLUTIONS
 from tf_xopt.tf_internals import Concrete
 
-_PRODUCTS = frozenset(["MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D"])
 UNCOMPILED_ADVICE = (
     "Pass --all_functions (in XOPT_FLAGS, or all_functions=True to install) to rewrite uncompiled functions "
     "too, or compile with jit_compile=True"
@@ -95,7 +96,9 @@ class Installation:
         enclosed = any(dispatch.trace_of(graph) for graph in tf_internals.enclosing_graphs())
         if self._has_advised or enclosed or tf_internals.is_being_compiled():
             return
-        if any(op.type in _PRODUCTS for op in concrete.graph.get_operations()):
+        if any(
+            op.type in traits.PRODUCT or op.type in CONVOLUTIONS for op in concrete.graph.get_operations()
+        ):
             self._has_advised = True
             message = (
                 f"tf_xopt: {concrete.graph.name} is not compiled, so it runs as written. {UNCOMPILED_ADVICE}"

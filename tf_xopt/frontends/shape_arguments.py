@@ -4,24 +4,11 @@ from tf_xopt.graph.attributes import SMALL
 from tf_xopt.graph.inference import DATA_DEPENDENT_OPS
 from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value, invariant_operands, post_order
 from tf_xopt.graph.types import TensorType
-from tf_xopt.passes.sparse.lowering import SEGMENT_OPS
+from tf_xopt.rules import traits
 from tf_xopt.rules.elementwise import BROADCASTING, UNARY
 
 _LARGEST = min(SMALL, 16)
-_MEASURES = ("Shape", "ShapeN", "Size", "Rank")
-_SIZED_BY_SHAPES = UNARY | BROADCASTING | {"Select", "AddN", "Pack", "MatMul", "Einsum"}
-# How many of an op's first operands are data, such as ids, which no plan should be made for.
-_DATA_OPERANDS = {
-    **dict.fromkeys([
-        "OneHot", "Reshape", "ExpandDims", "Squeeze", "Slice", "StridedSlice", "Tile", "BroadcastTo", "Pad",
-        "Transpose", "TopKV2", "SparseReshape", "Sum", "Max", "Min",
-    ], 1),
-    **dict.fromkeys([
-        "GatherV2", "GatherNd", "ResourceGather", "SparseFillEmptyRows", "SegmentSum", "SegmentMean",
-        "UnsortedSegmentSum", "ScatterNd",
-    ], 2),
-    **dict.fromkeys(["LookupTableFindV2", *(op for op in SEGMENT_OPS if op.startswith("Sparse"))], 3),
-}  # fmt: skip
+_SIZED_BY_SHAPES = UNARY | BROADCASTING | traits.ADDS | traits.PRODUCT | {"Select", "Pack"}
 
 
 def shape_arguments(graph: Graph) -> list[int]:
@@ -39,7 +26,7 @@ def shape_arguments(graph: Graph) -> list[int]:
     def operands(value: Value) -> list[Value]:
         return (
             []
-            if value.op in _MEASURES or value.node.subgraphs
+            if value.op in traits.READS_SHAPE or value.node.subgraphs
             else list(filter(_could_be_a_shape, value.node.inputs))
         )
 
@@ -61,7 +48,7 @@ def _sizing_operands(node: Node) -> list[Value]:
         return list(node.inputs)
     if node.subgraphs or node.op in _SIZED_BY_SHAPES or node.op in DATA_DEPENDENT_OPS:
         return []
-    first = len(node.inputs) - 1 if node.op == "ConcatV2" else _DATA_OPERANDS.get(node.op, 0)
+    first = len(node.inputs) - 1 if node.op == "ConcatV2" else traits.DATA_OPERANDS.get(node.op, 0)
     return [x for x in node.inputs[first:] if x.dtype.is_integer]
 
 

@@ -128,6 +128,10 @@ class Builder(NodeBuilder):
     def zeros(self, type: TensorType) -> Value:
         return self.broadcast(self.constant(0, type.dtype), type.shape or ())
 
+    def zeros_from(self, zero: Value, type: TensorType) -> Value:
+        """Zeros that wait for a computed one, so that XLA does not set them all up at the start."""
+        return self.broadcast(self.cast(zero, type.dtype), type.shape or ())
+
     def transpose(self, x: Value, permutation: Sequence[int]) -> Value:
         shape = tuple(x.shape[axis] for axis in permutation)
         moved = [axis for axis in permutation if x.shape[axis] != 1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tf_xopt.cost.target import Target
+from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node, Origin
 from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.proto.options_pb2 import Options
@@ -34,13 +34,13 @@ class Candidate:
 
 
 # From candidates, a target and the memory limit to the position of the fastest, or why there is none.
-Tuner = Callable[[Sequence[Candidate], Target, float], int | str]
+Tuner = Callable[[Sequence[Candidate], Backend, float], int | str]
 
 
 @dataclass
 class Context:
     options: Options
-    target: Target
+    backend: Backend
     enabled: frozenset[str]
     limit: float  # the user's limit, else the default, else infinity
     # Whether the result is handed over as a graph. Someone may differentiate it, so ops that only steer
@@ -56,7 +56,7 @@ class Context:
         self.notes.append(Note(Entry.LEFT_ALONE, message, node.origin if node else Origin()))
 
     def inside(self, node: Node, subgraph: Graph) -> Context:
-        return replace(self, target=self.target.inside(node, subgraph))
+        return replace(self, backend=self.backend.inside(node, subgraph))
 
 
 Rewrite = Callable[[Graph, Context], Graph]

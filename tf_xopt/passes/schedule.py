@@ -6,73 +6,58 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from tf_xopt.backends import Backend
 from tf_xopt.cost import schedulers
 from tf_xopt.cost.heap import Heap, heap_of, nested_heaps, peak_bytes
-from tf_xopt.cost.target import Target
-from tf_xopt.graph.extents import Extent, derived
-from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value, invariant_operands
-from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
-from tf_xopt.graph.types import INT32
 from tf_xopt.passes.context import Context
 from tf_xopt.sizes import format_size
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    target = context.target
-    ordered = arranged(graph, context, target.usable(context.limit))
+    backend = context.backend
+    ordered = arranged(graph, context, backend.usable(context.limit))
     if ordered is not graph:
-        how = "data dependencies" if target.is_compiled else "control edges"
-        before, after = (format_size(peak_bytes(g, target)) for g in (graph, ordered))
+        how = "data dependencies" if backend.is_compiled else "control edges"
+        before, after = (format_size(peak_bytes(g, backend)) for g in (graph, ordered))
         context.rewrote(f"fixed the order of the ops with {how}: predicted peak {before} -> {after}")
     return ordered
 
 
 def arranged(graph: Graph, context: Context, budget: float) -> Graph:
     """The graph with its order fixed, if that is needed to stay within the budget or was asked for."""
-    target = context.target
-    heap = heap_of(graph, target)
+    backend = context.backend
+    heap = heap_of(graph, backend)
     # XLA's order is predictable. The executor's depends on timing, so it must fit in any order.
-    unheld = heap.expected().peak if target.is_compiled else _total_bytes(heap)
+    unheld = heap.expected().peak if backend.is_compiled else _total_bytes(heap)
     if "schedule" not in context.enabled or (unheld <= budget and not context.options.HasField("scheduler")):
         return graph
     # A stored graph also has initialisers and training steps, which its outputs must never wait for.
     apart = set(graph.nodes) - set(replace(graph, effects=[]).pruned().nodes) if context.is_stored else set()
-    held = _hold(graph, target, context.options.scheduler, False, apart)
-    return graph if target.is_compiled and peak_bytes(held, target) >= unheld else held
-
-
-def opaque_zero(builder: Builder, values: Sequence[Value]) -> Value:
-    """An int32 zero that XLA cannot know until these values have been computed."""
-    flags = []
-    for value in values:
-        corner = [derived(1, "Minimum", n, 1) if isinstance(n, Extent) else 1 for n in value.shape]
-        flag = builder.cast(builder.map("Equal", builder.slice(value, [0] * value.rank, corner), 0), INT32)
-        flags.append(
-            builder.reshape(flag, ()) if flag.size == 1 else builder.reduce("Sum", flag, range(flag.rank))
-        )
-    return builder.map("Minimum", builder.fold("Minimum", flags), 0)
+    held = _hold(graph, backend, context.options.scheduler, False, apart)
+    return graph if backend.is_compiled and peak_bytes(held, backend) >= unheld else held
 
 
 def _total_bytes(heap: Heap) -> int:
     totals: Counter[str] = Counter()
     for node, demand in heap.demand.items():
-        inner = [nested for nested in nested_heaps(node, heap.target) if not nested.target.is_compiled]
+        inner = [nested for nested in nested_heaps(node, heap.backend) if not nested.backend.is_compiled]
         overlapping = max(map(_total_bytes, inner), default=0) * node.attrs.get("parallel_iterations", 1)
         totals[node.device if node.device in heap.devices else ""] += demand + overlapping
     return totals.pop("", 0) + max(totals.values(), default=0)
 
 
 def _hold(
-    graph: Graph, target: Target, scheduler: str, is_loop_body: bool, apart: Container[Node] = ()
+    graph: Graph, backend: Backend, scheduler: str, is_loop_body: bool, apart: Container[Node] = ()
 ) -> Graph:
     graph = map_subgraphs(
         graph,
-        lambda node, sub: _hold(sub, target.inside(node, sub), scheduler, sub is node.attrs.get("body")),
+        lambda node, sub: _hold(sub, backend.inside(node, sub), scheduler, sub is node.attrs.get("body")),
     )
-    heap = heap_of(graph, target, is_loop_body)
+    heap = heap_of(graph, backend, is_loop_body)
     order = schedulers.schedule(graph, heap, scheduler)
-    if target.is_compiled and heap.simulate(order).peak >= heap.expected().peak:
+    if backend.is_compiled and heap.simulate(order).peak >= heap.expected().peak:
         return graph
     waits: dict[Node, list[Node]] = {}
     for device in sorted(heap.devices) or [""]:
@@ -86,11 +71,7 @@ def _hold(
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         earlier = [new for old in waits.get(node, ()) for new in rewriter.stand_ins[old]]
-        if target.is_compiled:
-            return rewriter.copy(node, _gated(rewriter, inputs, earlier))
-        rewriter.controls = tuple(dict.fromkeys((*rewriter.controls, *earlier)))
-        one_at_a_time = {**node.attrs, "parallel_iterations": 1} if node.op in WHILE_OPS else None
-        return rewriter.copy(node, inputs, one_at_a_time)
+        return backend.held(rewriter, node, inputs, earlier)
 
     return rewriter.run(visit)
 
@@ -119,30 +100,3 @@ def _waits(order: Sequence[Node], heap: Heap) -> dict[Node, list[Node]]:
             busy.clear()
         busy[node] = None
     return waits
-
-
-def telling_result(node: Node) -> list[Value]:
-    """The smallest result that cannot be had without running the node, if there is one."""
-    results = list(filter(_is_data, node.outputs))
-    if node.op in WHILE_OPS and node.subgraphs:
-        unchanged = invariant_operands(node)
-        results = [value for value in results if value.index and value.index not in unchanged]
-        # XLA can work out where a counter ends.
-        results = [value for value in results if value.rank or value.dtype != INT32] or results
-    return sorted(results, key=lambda value: value.nbytes)[:1]
-
-
-def _is_data(value: Value) -> bool:
-    return value.is_static and value.dtype.is_plain and value.nbytes > 0 and value.contents is None
-
-
-def _gated(builder: Builder, inputs: list[Value], earlier: Sequence[Node]) -> list[Value]:
-    """The inputs, with the smallest made to depend on the earlier ops' results."""
-    signals = [value for node in earlier for value in telling_result(node)]
-    # Integer operands may be shapes, which XLA must know when it compiles.
-    operands = [value for value in inputs if _is_data(value) and value.dtype.is_inexact]
-    if not signals or not operands:
-        return inputs
-    smallest = min(operands, key=lambda value: value.nbytes)
-    gated = builder.select(builder.map("Equal", opaque_zero(builder, signals), 0), smallest, 0)
-    return [gated if value is smallest else value for value in inputs]

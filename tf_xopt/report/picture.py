@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tf_xopt.cost import storage
+from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import heap_of
-from tf_xopt.cost.target import Target
-from tf_xopt.cost.work import is_free
 from tf_xopt.graph.ir import PARAMETER, Graph, Node
+from tf_xopt.rules import traits
+from tf_xopt.rules.traits import is_free
 
 _MOST_BOXES = 60
 _MOST_POINTS = 400
@@ -33,9 +33,9 @@ class Picture:
     hidden: int  # ops that are too small to be drawn
 
 
-def draw(before: Graph, before_target: Target, after: Graph, after_target: Target) -> Picture:
-    heap = heap_of(after, after_target)
-    nodes = [n for n in after.nodes if n.op not in ("Const", "NoOp") and n.op not in storage.ALIASES]
+def draw(before: Graph, before_backend: Backend, after: Graph, after_backend: Backend) -> Picture:
+    heap = heap_of(after, after_backend)
+    nodes = [n for n in after.nodes if n.op not in ("Const", "NoOp") and n.op not in traits.ALIAS]
     shown = set(sorted(nodes, key=lambda node: (not node.subgraphs, -heap.demand[node]))[:_MOST_BOXES])
     boxes: list[Box] = []
     # Sets of boxes, as bits: those that each node comes after, and those that each box does.
@@ -51,7 +51,9 @@ def draw(before: Graph, before_target: Target, after: Graph, after_target: Targe
             ancestors.append(reached[node])
             reached[node] |= 1 << len(boxes)
             boxes.append(_box(node, direct))
-    return Picture(_curve(before, before_target), _curve(after, after_target), boxes, len(nodes) - len(shown))
+    return Picture(
+        _curve(before, before_backend), _curve(after, after_backend), boxes, len(nodes) - len(shown)
+    )
 
 
 def _box(node: Node, sources: list[int]) -> Box:
@@ -68,12 +70,12 @@ def _box(node: Node, sources: list[int]) -> Box:
 
 
 def _works(node: Node) -> bool:
-    return not node.subgraphs and node.op not in storage.GIVEN | storage.ALIASES | storage.UPDATES | _SLICES
+    return not node.subgraphs and node.op not in traits.UPDATE | _SLICES and not is_free(node)
 
 
-def _curve(graph: Graph, target: Target) -> list[int]:
+def _curve(graph: Graph, backend: Backend) -> list[int]:
     """Live bytes, step by step. Ops that do no work take no step, and a loop takes several."""
-    run = heap_of(graph, target).expected()
+    run = heap_of(graph, backend).expected()
     steps = [_LOOP_STEPS if node.subgraphs else not is_free(node) for node in run.order]
     live = [size for size, count in zip(run.live, steps) for _ in range(count)]
     step = -(-len(live) // _MOST_POINTS) or 1

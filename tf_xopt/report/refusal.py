@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tf_xopt.cost import storage
+from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import Heap, heap_of, nested_heaps
-from tf_xopt.cost.target import Target
 from tf_xopt.errors import MemoryLimitError
 from tf_xopt.graph.ir import CALL_OPS, OUTSIDE_XLA, Graph, Value
 from tf_xopt.graph.types import UNKNOWN, Bounded
 from tf_xopt.passes.split.recipes import NO_SHARED_AXIS, why_stored
+from tf_xopt.rules import traits
 from tf_xopt.sizes import format_size, parse_size
 
 _MOST_LISTED = 5
@@ -45,18 +45,18 @@ def unknown_sizes(graph: Graph) -> UnknownSizes:
             if value.is_static or not value.dtype.is_plain:
                 if source and not value.dtype.is_inexact and value.size <= 8 and value.contents is None:
                     sources[value] = source  # a shape
-            elif node.op in storage.GIVEN and node.op != "ReadVariableOp":
+            elif node.op in traits.GIVEN and node.op != "ReadVariableOp":
                 if any(isinstance(n, Bounded) for n in value.type.shape or ()):
                     continue
                 sources[value] = value
             elif source:
                 sources[value] = source
-                if node.op not in storage.ALIASES and not _is_returned(graph, value, outputs):
+                if node.op not in traits.ALIAS and not _is_returned(graph, value, outputs):
                     inputs[source] = None
     unknown.from_inputs = list(inputs)
     for inner in graph.walk() if not inputs else [graph]:
         for node in inner.nodes:
-            is_bounded = node.op in storage.GIVEN or OUTSIDE_XLA in node.attrs
+            is_bounded = node.op in traits.GIVEN or OUTSIDE_XLA in node.attrs
             if all(x.is_static for x in node.inputs) and not is_bounded:
                 unknown.from_data += [
                     v
@@ -70,8 +70,8 @@ def _is_returned(graph: Graph, value: Value, outputs: set[Value]) -> bool:
     return value in outputs or any(r.op == "Identity" and r.output in outputs for r in graph.consumers[value])
 
 
-def describe_excess(graph: Graph, target: Target, limit: float) -> str:
-    heap = heap_of(graph, target)
+def describe_excess(graph: Graph, backend: Backend, limit: float) -> str:
+    heap = heap_of(graph, backend)
     peak = heap.expected().peak
     return (
         f"the temporaries need {format_size(peak)} and a margin, which is over the memory limit of "
@@ -96,7 +96,7 @@ def _culprit(graph: Graph, heap: Heap) -> str:
                 f"{format_size(heap.working[node])} of working memory, and cannot be split further"
             )
         graph, heap = max(
-            zip(node.subgraphs, nested_heaps(node, heap.target)), key=lambda p: p[1].expected().peak
+            zip(node.subgraphs, nested_heaps(node, heap.backend)), key=lambda p: p[1].expected().peak
         )
     others = f", one of {len(live)} tensors that are live together," if 2 * largest.nbytes < run.peak else ""
     largest = _as_read(graph, largest)
@@ -113,7 +113,7 @@ def _as_read(graph: Graph, value: Value) -> Value:
     """The tensor that the program reads, given the blank that a loop fills or the list of its tiles."""
     while len(readers := graph.consumers[value]) == 1:
         [reader] = readers
-        if not (reader.trips or reader.op in (*storage.UPDATES, "TensorListConcatV2", "Reshape")):
+        if not (reader.trips or reader.op in (*traits.UPDATE, "TensorListConcatV2", "Reshape")):
             break
         result = reader.outputs[reader.inputs.index(value) if reader.trips else 0]
         if result.nbytes != value.nbytes:

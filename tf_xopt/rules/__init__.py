@@ -1,4 +1,4 @@
-"""Each op described once, in index notation. The passes and the cost model all read this table."""
+"""Each op described once, by its index notation and its traits. Passes and back ends all read this table."""
 
 from tf_xopt.rules import (  # noqa: F401 (importing a family registers it)
     contractions,
@@ -8,12 +8,14 @@ from tf_xopt.rules import (  # noqa: F401 (importing a family registers it)
     layout,
     linear_algebra,
     neural,
+    opaque,
     random,
     reductions,
     slicing,
     softmax,
     statistics,
+    traits,
 )
 from tf_xopt.rules.rule import FAMILIES, Kind, Rule, kind_of, rule_for
 
-__all__ = ["FAMILIES", "Kind", "Rule", "kind_of", "rule_for"]
+__all__ = ["FAMILIES", "Kind", "Rule", "kind_of", "rule_for", "traits"]

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from tf_xopt.graph.ir import PARAMETER, READ_OPS, Node, Value, post_order
 from tf_xopt.graph.ops import COMPARISONS
 from tf_xopt.graph.types import BOOL, VARIANT
+from tf_xopt.rules import contractions  # noqa: F401 (it declares the products)
 from tf_xopt.rules.elementwise import IDENTITIES
 from tf_xopt.rules.layout import RESHAPES
 from tf_xopt.rules.linear_algebra import DIAGONAL_MATRICES, FACTORISATIONS, SOLVES
@@ -19,6 +20,7 @@ from tf_xopt.rules.neural import CONVOLUTIONS
 from tf_xopt.rules.rule import Kind, kind_of, rule_for
 from tf_xopt.rules.softmax import DENSE_ENTROPY, SOFTMAXES, SPARSE_ENTROPY
 from tf_xopt.rules.statistics import EXP_SUM, SPREAD
+from tf_xopt.rules.traits import PRODUCT
 
 
 class Sensitivity(enum.Flag):
@@ -59,10 +61,9 @@ _DISCONTINUOUS: dict[str, tuple[tuple[int, ...], Sensitivity]] = {
     **dict.fromkeys(["Div", "RealDiv", "Xdivy", "Xlogy", "Xlog1py"], ((1,), Sensitivity.DOMAIN)),
 }
 _SUMS = ("Sum", "Mean", "EuclideanNorm", "L2Loss")
-_CONTRACTIONS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 # As a rule, no element of these ops' results is a function of one element of an operand.
 _BLENDS = frozenset([
-    *_SUMS, *_CONTRACTIONS, *CONVOLUTIONS, *FACTORISATIONS, *SOLVES, *SOFTMAXES, DENSE_ENTROPY,
+    *_SUMS, *PRODUCT, *CONVOLUTIONS, *FACTORISATIONS, *SOLVES, *SOFTMAXES, DENSE_ENTROPY,
     SPARSE_ENTROPY, EXP_SUM, SPREAD, "Prod", "Cumsum", "Cumprod", "CumulativeLogsumexp", "BiasAddGrad",
     "AvgPool", "AvgPool3D", "AvgPoolGrad", "AvgPool3DGrad", "LRN", "ResizeBilinear", "FusedBatchNormV3",
     "FusedBatchNormGradV3", "FFT", "IFFT", "RFFT", "IRFFT", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D",
@@ -189,7 +190,7 @@ def _added_up(node: Node) -> Value | None:
     """The operand of a plain sum, which may be spelled as an einsum or as a product with ones."""
     if node.op == "Sum" or (node.op == "Einsum" and len(node.inputs) == 1):
         return node.inputs[0]
-    for x, other in (node.inputs, node.inputs[::-1]) if node.op in _CONTRACTIONS else ():
+    for x, other in (node.inputs, node.inputs[::-1]) if node.op in PRODUCT else ():
         weights = _behind_views(other).contents
         if weights is not None and (weights == 1).all():
             return x
@@ -205,7 +206,7 @@ def _picked_by_a_mask(node: Node) -> list[Value]:
             and any(_may_be_mask(x, x.type.shape == term.output.type.shape) for x in term.inputs)
         )
         return [terms] if is_masked else []
-    rule = rule_for(node) if node.op in _CONTRACTIONS else None
+    rule = rule_for(node) if node.op in PRODUCT else None
     if rule is None:
         return []
     is_entrywise = set(rule.operands[0]) == set(rule.operands[1])

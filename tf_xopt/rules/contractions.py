@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from tf_xopt.graph.ir import Node
+from tf_xopt.graph.ir import Node, Value
+from tf_xopt.rules import traits
 from tf_xopt.rules.combiners import SUM
-from tf_xopt.rules.rule import Kind, Label, Labels, Rule, axes, broadcast_labels, describes
+from tf_xopt.rules.rule import Kind, Label, Labels, Rule, axes, broadcast_labels, describes, rule_for
 
 
 def _contraction(
@@ -21,7 +22,11 @@ def _contraction(
     return Rule(Kind.CONTRACTION, operands, [result], flops, combiner=SUM, conjugated=conjugated)
 
 
-@describes("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", "rows, columns, batch axes and the summed axis")
+@describes(
+    "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3",
+    "rows, columns, batch axes and the summed axis",
+    traits.PRODUCT,
+)
 def _matmul(node: Node) -> Rule | None:
     names = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
     flipped = [bool(node.attrs[name]) for name in names]
@@ -35,7 +40,7 @@ def _matmul(node: Node) -> Rule | None:
     return _contraction(node, operands, axes(node.output), conjugated)
 
 
-@describes("Einsum", "any index")
+@describes("Einsum", "any index", traits.PRODUCT)
 def _einsum(node: Node) -> Rule | None:
     def parse(term: str, rank: int) -> list[Label]:
         before, dots, after = term.partition("...")
@@ -56,3 +61,38 @@ def _einsum(node: Node) -> Rule | None:
         for term, value in zip(terms, node.inputs)
     ]
     return _contraction(node, operands, tuple(result))
+
+
+def is_of_matrices(node: Node) -> bool:
+    """Whether neither operand of a contraction is a vector."""
+    rule = rule_for(node)
+    assert rule is not None
+    return len(node.inputs) == 2 and all(rule.flops > 2 * x.size for x in node.inputs)
+
+
+def sums_along_rows(node: Node, position: int) -> bool:
+    """Whether a contraction's summed index, if it has one, is this operand's last."""
+    rule = rule_for(node)
+    assert rule is not None
+    labels = [label for label, n in zip(rule.operands[position], node.inputs[position].shape) if n > 1]
+    return rule.reduced.isdisjoint(labels) or labels[-1] in rule.reduced
+
+
+def copied_operands(node: Node) -> list[Value]:
+    """A contraction's operands and result that must be rearranged around a batched matrix product."""
+    rule = rule_for(node)
+    assert rule is not None
+    values, terms = (*node.inputs, node.output), (*rule.operands, rule.results[0])
+    if node.op != "Einsum":
+        batch = node.output.shape[:-2]
+        is_one_product = (
+            not batch or node.inputs[1].size == node.inputs[1].shape[-1] * node.inputs[1].shape[-2]
+        )
+        return [] if is_one_product else [x for x in node.inputs if x.shape[:-2] != batch]
+    copied = []
+    for value, term in zip(values, terms):
+        roles = [tuple(label in other for other in terms) for label, n in zip(term, value.shape) if n > 1]
+        runs = [role for i, role in enumerate(roles) if i == 0 or role != roles[i - 1]]
+        if len(set(runs)) < len(runs) or any(map(all, runs[1:])):
+            copied.append(value)
+    return copied

@@ -2,6 +2,7 @@
 
 from tf_xopt.graph.ir import INTERNAL, Node
 from tf_xopt.graph.ops import COMPARISONS
+from tf_xopt.rules import traits
 from tf_xopt.rules.rule import Kind, Rule, axes, broadcast_labels, describes
 
 # Marks a value whose uses must see the same bits. No rewrite looks through it: see passes/same_bits.
@@ -38,6 +39,17 @@ _EFFORT = {
     **dict.fromkeys(["Div", "DivNoNan", "RealDiv", "Reciprocal", "Rsqrt", "Sqrt", "SqrtGrad"], 4),
 }
 
+traits.ALIAS.declare(IDENTITIES)
+traits.BARRIER.declare(ONCE)
+traits.KEEPS_MAGNITUDES.declare([*IDENTITIES, "Neg"])
+traits.STEERS_GRADIENT.declare("StopGradient PreventGradient")
+traits.ADDS.declare("Add AddV2 AddN Sub")
+traits.INTEGER_DIVISION.declare("Div FloorDiv FloorMod Mod TruncateDiv TruncateMod Pow")
+traits.LINEAR_IN.update(GRADIENTS, RealDiv=0, DivNoNan=0, MulNoNan=0, Cast=0)
+traits.ITERATES.declare("Igamma Igammac Betainc")
+traits.needs_scratch("Igamma Igammac", traits.widened_result, xla_gpu=17)
+traits.needs_scratch("Betainc", traits.widened_result, xla_gpu=8)
+
 
 @describes(UNARY | BROADCASTING | _SAME_SHAPE, "any axis")
 def _elementwise(node: Node) -> Rule:
@@ -55,6 +67,6 @@ def _select(node: Node) -> Rule:
     return Rule(kind, [axes(value) for value in node.inputs], [axes(node.output)], node.output.size)
 
 
-@describes("Bitcast", "any axis, between types of one width")
+@describes("Bitcast", "any axis, between types of one width", traits.ALIAS)
 def _bitcast(node: Node) -> Rule | None:
     return _elementwise(node) if node.inputs[0].shape == node.output.shape else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
-from tf_xopt.rules import combiners
+from tf_xopt.rules import combiners, traits
 from tf_xopt.rules.bounds import is_below, zeros_or_error
 from tf_xopt.rules.rule import Kind, Labels, Remap, Rule, Tile, Window, axes, describes, index_type
 
@@ -17,8 +17,12 @@ _SEGMENT_COMBINERS = {
 }
 _EFFORT = 20  # positions that are not known in advance defeat vector instructions
 
+traits.DATA_OPERANDS.update(
+    OneHot=1, GatherV2=2, GatherNd=2, SegmentSum=2, SegmentMean=2, UnsortedSegmentSum=2, ScatterNd=2
+)
 
-@describes("GatherV2", "any axis of the result")
+
+@describes("GatherV2", "any axis of the result", traits.GATHERS)
 def _gather(node: Node) -> Rule | None:
     table, indices, where = node.inputs
     if where.contents is None:
@@ -65,7 +69,7 @@ def _is_gathered_at(part: Value, listed: Value, rows: int) -> bool:
     )
 
 
-@describes("GatherNd", "any axis of the result")
+@describes("GatherNd", "any axis of the result", traits.GATHERS)
 def _gather_nd(node: Node) -> Rule:
     indices, result = node.inputs[1], axes(node.output)
     table: Labels = (None,) * indices.shape[-1] + result[indices.rank - 1 :]

@@ -4,9 +4,13 @@ from collections.abc import Iterator
 
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.types import Shape
+from tf_xopt.rules import traits
 from tf_xopt.rules.rule import Kind, Label, Rule, Tile, axes, broadcast_labels, describes
 
 RESHAPES = frozenset(["Reshape", "ExpandDims", "Squeeze"])
+
+traits.KEEPS_MAGNITUDES.declare("BroadcastTo")
+traits.DATA_OPERANDS.update(dict.fromkeys([*RESHAPES, "BroadcastTo", "Transpose"], 1))
 
 
 def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -23,7 +27,9 @@ def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], li
         yield groups
 
 
-@describes(RESHAPES, "the major axis of each run of merged or split axes")
+@describes(
+    RESHAPES, "the major axis of each run of merged or split axes", traits.ALIAS, traits.KEEPS_MAGNITUDES
+)
 def _reshape(node: Node) -> Rule:
     """The two axes with one label may differ in length. Each is then cut into as many equal parts."""
     x = node.inputs[0]
@@ -39,7 +45,7 @@ def _reshape(node: Node) -> Rule:
     )
 
 
-@describes("Transpose ConjugateTranspose", "any axis")
+@describes("Transpose ConjugateTranspose", "any axis", traits.KEEPS_MAGNITUDES)
 def _transpose(node: Node) -> Rule | None:
     x, permutation = node.inputs[0], node.inputs[1].ints()
     if permutation is None:
@@ -71,7 +77,7 @@ def _range(node: Node) -> Rule | None:
     return None if node.output.dtype.is_half else Rule(Kind.MOVE, [], [(0,)], rebuild=rebuild)
 
 
-@describes("Pack", "any axis but the new one")
+@describes("Pack", "any axis but the new one", traits.JOINS)
 def _pack(node: Node) -> Rule:
     result = axes(node.output, [node.attrs["axis"]])
     return Rule(Kind.MOVE, [tuple(a for a in result if a is not None)] * len(node.inputs), [result])

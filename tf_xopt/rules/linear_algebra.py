@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
+from tf_xopt.rules import traits
 from tf_xopt.rules.bounds import zeros_or_error
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, broadcast_labels, describes
 from tf_xopt.rules.slicing import stepping
@@ -18,6 +19,12 @@ _FACTORISATIONS = {
 }  # fmt: skip
 FACTORISATIONS = frozenset(_FACTORISATIONS)
 SOLVES = frozenset(["MatrixTriangularSolve", "MatrixSolve"])
+_FOURIER_TRANSFORMS = "FFT IFFT RFFT IRFFT FFT2D IFFT2D RFFT2D IRFFT2D"
+
+traits.needs_scratch(FACTORISATIONS - {"Cholesky"}, traits.first_operand, 3)
+traits.needs_scratch("Cholesky", traits.first_operand, 1)
+traits.needs_scratch(SOLVES, traits.all_operands, 1)
+traits.needs_scratch(_FOURIER_TRANSFORMS, traits.largest_tensor, 1)
 
 
 def is_main_diagonal(node: Node, position: int = 1) -> bool:
@@ -25,7 +32,7 @@ def is_main_diagonal(node: Node, position: int = 1) -> bool:
     return len(node.inputs) <= position or node.inputs[position].ints() in ([0], [0, 0])
 
 
-@describes(FACTORISATIONS, "batch axes")
+@describes(FACTORISATIONS, "batch axes", traits.MATRIX_KERNEL)
 def _factorisation(node: Node) -> Rule | None:
     x = node.inputs[0]
     batch = x.rank - 2
@@ -37,7 +44,7 @@ def _factorisation(node: Node) -> Rule | None:
     return Rule(Kind.OTHER, [axes(x, [-2, -1])], results, flops)
 
 
-@describes(SOLVES, "batch axes and right-hand sides")
+@describes(SOLVES, "batch axes and right-hand sides", traits.MATRIX_KERNEL)
 def _solve(node: Node) -> Rule:
     result = node.output
     matrix, sides = (broadcast_labels(value.shape[:-2], result.shape[:-2]) for value in node.inputs)
@@ -50,7 +57,7 @@ def _solve(node: Node) -> Rule:
     )
 
 
-@describes("FFT IFFT RFFT IRFFT FFT2D IFFT2D RFFT2D IRFFT2D", "batch axes")
+@describes(_FOURIER_TRANSFORMS, "batch axes")
 def _fourier(node: Node) -> Rule:
     labels = axes(node.output, [-2, -1] if node.op.endswith("2D") else [-1])
     return Rule(Kind.OTHER, [labels], [labels], 5 * node.output.size * node.output.shape[-1].bit_length(), 4)

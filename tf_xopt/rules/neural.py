@@ -1,6 +1,7 @@
 """Biases, convolution and pooling."""
 
 from tf_xopt.graph.ir import Node, Value
+from tf_xopt.rules import traits
 from tf_xopt.rules.combiners import SUM
 from tf_xopt.rules.rule import Kind, Labels, Rule, axes, describes, with_shape_operand
 
@@ -9,7 +10,16 @@ _CONVOLUTIONS = {
     "Conv3D": ("Conv3DBackpropInputV2", "Conv3DBackpropFilterV2"),
     "DepthwiseConv2dNative": ("DepthwiseConv2dNativeBackpropInput", "DepthwiseConv2dNativeBackpropFilter"),
 }
-CONVOLUTIONS = frozenset(op for forward, backward in _CONVOLUTIONS.items() for op in (forward, *backward))
+IMAGE_GRADIENTS, KERNEL_GRADIENTS = map(frozenset, zip(*_CONVOLUTIONS.values()))
+CONVOLUTIONS = frozenset([*_CONVOLUTIONS, *IMAGE_GRADIENTS, *KERNEL_GRADIENTS])
+
+traits.MATRIX_KERNEL.declare(CONVOLUTIONS)
+traits.needs_scratch("MaxPoolGrad", traits.largest_tensor, executor_cpu=1, xla_cpu=6)
+traits.needs_scratch("MaxPool3DGrad", traits.largest_tensor, executor_cpu=1, xla_cpu=7)
+traits.needs_scratch("AvgPoolGrad AvgPool3DGrad ExtractImagePatches", traits.largest_tensor, xla_cpu=1)
+traits.needs_scratch("LRN", traits.largest_tensor, executor_cpu=1, xla_cpu=1)
+traits.needs_scratch("ResizeBilinear", traits.largest_tensor, xla_cpu=10)
+traits.needs_scratch("DepthwiseConv2dNative", traits.largest_tensor, 1, executor_cpu=0, xla_cpu=3)
 
 
 def _batch(value: Value) -> Labels:
@@ -34,7 +44,7 @@ def _bias_add(node: Node) -> Rule:
     )
 
 
-@describes("BiasAddGrad", "any axis")
+@describes("BiasAddGrad", "any axis", traits.REDUCES)
 def _bias_gradient(node: Node) -> Rule:
     return Rule(
         Kind.OTHER,
@@ -56,7 +66,7 @@ def _convolution(node: Node) -> Rule:
     return Rule(Kind.OTHER, [_batch(node.inputs[0])], [_batch(node.output)], flops)
 
 
-@describes([ops[0] for ops in _CONVOLUTIONS.values()], "the batch")
+@describes(IMAGE_GRADIENTS, "the batch")
 def _convolution_input_gradient(node: Node) -> Rule:
     _, kernel, gradient = node.inputs
     operands = [(None,), _whole(kernel), _batch(gradient)]
@@ -64,7 +74,7 @@ def _convolution_input_gradient(node: Node) -> Rule:
     return Rule(Kind.OTHER, operands, [_batch(node.output)], flops, rebuild=with_shape_operand(0))
 
 
-@describes([ops[1] for ops in _CONVOLUTIONS.values()], "the batch")
+@describes(KERNEL_GRADIENTS, "the batch")
 def _convolution_kernel_gradient(node: Node) -> Rule:
     image, _, gradient = node.inputs
     flops = _convolution_flops(node, gradient, node.output)

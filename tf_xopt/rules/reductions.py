@@ -1,9 +1,9 @@
 """Reductions, scans and sorting."""
 
 from tf_xopt.graph.ir import Node
-from tf_xopt.rules import combiners
+from tf_xopt.rules import combiners, traits
 from tf_xopt.rules.combiners import reduced_axes
-from tf_xopt.rules.rule import Combiner, Kind, Rule, axes, describes
+from tf_xopt.rules.rule import Combiner, Kind, Rule, axes, describes, rule_for
 
 _COMBINERS: dict[str, Combiner] = {
     "Sum": combiners.SUM,
@@ -17,6 +17,24 @@ _COMBINERS: dict[str, Combiner] = {
     "ArgMax": combiners.Position(),
     "ArgMin": combiners.Position(),
 }
+_SCANS = "Cumsum Cumprod CumulativeLogsumexp"
+
+
+def _sorting_bytes(node: Node) -> int:
+    """A top-k of much of a row is a sort, which carries the positions along."""
+    rule, x = rule_for(node), node.inputs[0]
+    return 2 * x.nbytes + 4 * x.size if rule and not rule.reduced else 0
+
+
+traits.SELECTS.declare("Max Min Any All")
+traits.LINEAR_IN.update(Sum=0, Mean=0)
+traits.DATA_OPERANDS.update(TopKV2=1, Sum=1, Max=1, Min=1)
+traits.REDUCES_WITH.update(
+    dict.fromkeys(["Sum", "Mean", "EuclideanNorm"], "AddV2"),
+    Prod="Mul", Any="LogicalOr", All="LogicalAnd", Max="Maximum", Min="Minimum",
+)  # fmt: skip
+traits.needs_scratch(_SCANS, traits.largest_tensor, 1)
+traits.needs_scratch("TopKV2", _sorting_bytes, 1)
 
 
 def reduction(node: Node, combiner: Combiner | None, kind: Kind = Kind.REDUCTION) -> Rule | None:
@@ -30,7 +48,7 @@ def reduction(node: Node, combiner: Combiner | None, kind: Kind = Kind.REDUCTION
     return Rule(kind, [operand], [kept] * len(node.outputs), x.size, 2, combiner)
 
 
-@describes("Sum Prod Any All Max Min Mean EuclideanNorm", "any axis")
+@describes("Sum Prod Any All Max Min Mean EuclideanNorm", "any axis", traits.REDUCES)
 def _reduction(node: Node) -> Rule | None:
     dtype = node.output.dtype
     # The back ends differ in how wide an integer mean's running sum is.
@@ -38,12 +56,12 @@ def _reduction(node: Node) -> Rule | None:
     return reduction(node, _COMBINERS[node.op] if exact else None)
 
 
-@describes("ArgMax ArgMin", "any axis")
+@describes("ArgMax ArgMin", "any axis", traits.REDUCES, traits.FINDS_POSITION)
 def _position(node: Node) -> Rule | None:
     return reduction(node, None if node.inputs[0].dtype == "bool" else _COMBINERS[node.op], Kind.OTHER)
 
 
-@describes("L2Loss", "any axis")
+@describes("L2Loss", "any axis", traits.REDUCES)
 def _l2_loss(node: Node) -> Rule:
     return Rule(Kind.OTHER, [axes(node.inputs[0])], [()], 2 * node.inputs[0].size, combiner=combiners.SUM)
 
@@ -59,7 +77,7 @@ def _top_k(node: Node) -> Rule:
     return Rule(Kind.OTHER, [kept if is_whole else axes(x)], [kept, kept], x.size, effort, combiners.TopK())
 
 
-@describes("Cumsum Cumprod CumulativeLogsumexp", "any axis but the scanned one")
+@describes(_SCANS, "any axis but the scanned one")
 def _scan(node: Node) -> Rule | None:
     if node.inputs[1].contents is None:
         return None

@@ -17,6 +17,7 @@ from tf_xopt.graph.extents import Extent, fits_int32, has_extents
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, INT64, DType, Shape, TensorType
+from tf_xopt.rules.traits import Trait, op_names
 
 Label = int
 Labels = tuple[Label | None, ...]
@@ -159,12 +160,15 @@ FAMILIES: list[Family] = []
 _TABLE: dict[str, Describe] = {}
 
 
-def describes(ops: str | Iterable[str], splits: str) -> Callable[[Describe], Describe]:
+def describes(ops: str | Iterable[str], splits: str, *traits: Trait) -> Callable[[Describe], Describe]:
     """Registers a function that gives these ops' rule, or None for a form that it does not cover.
 
-    A rule with no `splits` covers only nodes that a pass made, and the manual leaves it out.
+    The ops all get the `traits`. A rule with no `splits` covers only nodes that a pass made, and the
+    manual leaves it out.
     """
-    names = tuple(ops.split() if isinstance(ops, str) else sorted(ops))
+    names = op_names(ops)
+    for trait in traits:
+        trait.declare(names)
 
     def register(describe: Describe) -> Describe:
         if splits:

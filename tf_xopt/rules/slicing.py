@@ -7,7 +7,10 @@ from tf_xopt.graph.extents import Extent, has_extents
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import Shape
+from tf_xopt.rules import traits
 from tf_xopt.rules.rule import Kind, Label, Remap, Rule, Tile, Window, axes, describes
+
+traits.DATA_OPERANDS.update(Slice=1, StridedSlice=1, Tile=1, Pad=1)
 
 
 def _reading(position: Callable[[Builder, Value], Value]) -> Remap:
@@ -80,7 +83,12 @@ def take_ranges(builder: Builder, x: Value, ranges: Sequence[range]) -> Value:
     return builder.op("StridedSlice", x, *map(builder.ints, bounds), end_mask=open_ends)
 
 
-@describes("Slice StridedSlice", "any axis; with a computed start, the axes that it takes whole")
+@describes(
+    "Slice StridedSlice",
+    "any axis; with a computed start, the axes that it takes whole",
+    traits.SLICES,
+    traits.KEEPS_MAGNITUDES,
+)
 def _slice(node: Node) -> Rule | None:
     x, selection = node.inputs[0], slice_ranges(node)
     if selection is None:
@@ -187,7 +195,7 @@ def _mirror_pad(node: Node) -> Rule:
     return Rule(Kind.MOVE, [labels], [labels])
 
 
-@describes("ConcatV2", "any axis")
+@describes("ConcatV2", "any axis", traits.JOINS)
 def _concat(node: Node) -> Rule | None:
     *pieces, where = node.inputs
     if where.contents is None or not all(piece.size for piece in pieces):
@@ -214,7 +222,7 @@ def split_operands(node: Node) -> tuple[Value, int] | None:
     return None if where.contents is None else (x, int(where.contents.item()) % x.rank)
 
 
-@describes("Split SplitV", "any axis")
+@describes("Split SplitV", "any axis", traits.COMPOSITE)
 def _split(node: Node) -> Rule | None:
     """To cut the divided axis, the splitter turns the op into slices."""
     operands = split_operands(node)

@@ -5,21 +5,27 @@ from collections.abc import Sequence
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.types import INT64
+from tf_xopt.rules import traits
 from tf_xopt.rules.bounds import is_below, zeros_or_error
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, describes
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
 DENSE_ENTROPY, SPARSE_ENTROPY = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
 
+# XLA expands each of these ops into several, and stores what passes between them.
+traits.needs_scratch(SOFTMAXES, traits.widened_operand, xla_cpu=1, xla_gpu=1)
+traits.needs_scratch(DENSE_ENTROPY, traits.widened_operand, xla_cpu=2, xla_gpu=2)
+traits.needs_scratch(SPARSE_ENTROPY, traits.widened_operand, xla_cpu=3, xla_gpu=3)
 
-@describes(SOFTMAXES, "any axis")
+
+@describes(SOFTMAXES, "any axis", traits.NORMALISES_ROWS, traits.COMPOSITE)
 def _softmax(node: Node) -> Rule:
     """To cut the last axis, the splitter spells the op out with a running maximum."""
     labels = axes(node.output, [-1])
     return Rule(Kind.OTHER, [labels], [labels], 5 * node.output.size, 4)
 
 
-@describes([DENSE_ENTROPY, SPARSE_ENTROPY], "any axis")
+@describes([DENSE_ENTROPY, SPARSE_ENTROPY], "any axis", traits.NORMALISES_ROWS, traits.COMPOSITE)
 def _cross_entropy(node: Node) -> Rule | None:
     """To cut the class axis, the splitter spells the op out with a running maximum."""
     logits, labels = node.inputs

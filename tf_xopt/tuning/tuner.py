@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_xopt import tf_internals
-from tf_xopt.cost.target import Target
+from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.context import Candidate
 from tf_xopt.proto.options_pb2 import Options
@@ -44,15 +44,15 @@ class Tuner:
         self._options, self._workload = options, workload
         self._deadline = time.monotonic() + options.autotune_seconds
 
-    def __call__(self, candidates: Sequence[Candidate], target: Target, limit: float) -> int | str:
+    def __call__(self, candidates: Sequence[Candidate], backend: Backend, limit: float) -> int | str:
         """The position of the fastest candidate, or why they were not timed."""
-        device = target.profile.name
+        device = backend.profile.name
         if device == "gpu" and not tf.config.get_visible_devices("GPU"):
             return "the device that it is planned for is not here"
         where = f"{devices.model_name(device)}, {platform.machine()}, TensorFlow {tf.__version__}"
         ops = _ops(candidates[0].trip)
         offered = [c.facts.SerializeToString(deterministic=True) for c in candidates]
-        described = [where, target.is_compiled, [op.SerializeToString() for op in ops], offered]
+        described = [where, backend.is_compiled, [op.SerializeToString() for op in ops], offered]
         key = f"loop-{hashlib.sha256(repr(described).encode()).hexdigest()[:32]}"
         loop = cache.load(key, TunedLoop) or TunedLoop(workload=self._workload, platform=where, ops=ops)
         learnt = cache.load(cache.RANKING, Ranking)
@@ -67,13 +67,15 @@ class Tuner:
         wanted = [i for i in order if names[i] not in timed][
             : max(self._options.autotune_candidates - len(timed), 0)
         ]
-        reason = self._measure([candidates[i] for i in wanted], loop, target, limit)
+        reason = self._measure([candidates[i] for i in wanted], loop, backend, limit)
         if len(loop.measurements) > len(timed):
             cache.store(key, loop)
         best = min(loop.measurements, key=lambda m: m.seconds, default=None)
         return names.index((best.tile, best.is_nested, best.is_turned)) if best else reason
 
-    def _measure(self, candidates: Sequence[Candidate], loop: TunedLoop, target: Target, limit: float) -> str:
+    def _measure(
+        self, candidates: Sequence[Candidate], loop: TunedLoop, backend: Backend, limit: float
+    ) -> str:
         for number, candidate in enumerate(candidates, 1):
             if time.monotonic() > self._deadline:
                 return "autotune_seconds ran out"
@@ -87,7 +89,7 @@ class Tuner:
                     return "made-up operands would not fit the memory limit"
                 continue
             try:
-                seconds = _seconds(graph, target) * facts.trips / trips
+                seconds = _seconds(graph, backend) * facts.trips / trips
             except tf.errors.OpError as error:
                 return f"it does not run on made-up operands ({type(error).__name__})"
             loop.measurements.append(facts)
@@ -97,9 +99,9 @@ class Tuner:
         return ""
 
 
-def _seconds(graph: Graph, target: Target) -> float:
-    with tf.init_scope(), tf_internals.stop_recording(), tf.device(f"/{target.profile.name}:0"):
-        function = runnable(graph, target.is_compiled)
+def _seconds(graph: Graph, backend: Backend) -> float:
+    with tf.init_scope(), tf_internals.stop_recording(), tf.device(f"/{backend.profile.name}:0"):
+        function = runnable(graph, backend.is_compiled)
         operands = [tf.constant(_made_up(value)) for value in graph.parameters]
         times = []
         for _ in range(1 + _REPEATS):

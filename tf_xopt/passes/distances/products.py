@@ -15,6 +15,7 @@ from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, Shape, TensorType
 from tf_xopt.passes.context import Context
 from tf_xopt.passes.distances.unrolling import LONGEST_UNROLLED, feature_axis, is_elementwise
+from tf_xopt.rules import traits
 from tf_xopt.rules.distance_repair import repaired
 
 # Over d features the product form is off by at most d·2⁻⁵²·(‖x‖² + ‖y‖²), and the written sum by
@@ -49,7 +50,7 @@ def use_products(graph: Graph, context: Context) -> Graph:
             found[node] = distance
     if not found:
         return graph
-    rewriter = Rewriter(graph, context.target.is_compiled)
+    rewriter = Rewriter(graph, context.backend.is_compiled)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         if node not in found:
@@ -66,7 +67,7 @@ def use_products(graph: Graph, context: Context) -> Graph:
 
 def _match(node: Node) -> _Distance | None:
     axis = feature_axis(node)
-    if axis is None or node.op not in ("Sum", "Mean", "EuclideanNorm") or not node.output.dtype.is_float:
+    if axis is None or traits.REDUCES_WITH[node.op] != "AddV2" or not node.output.dtype.is_float:
         return None
     shape = node.inputs[0].shape
     if shape[axis] <= LONGEST_UNROLLED:

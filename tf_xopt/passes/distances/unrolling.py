@@ -11,15 +11,11 @@ from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import Shape, TensorType
 from tf_xopt.passes.context import Context
-from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.elementwise import ONCE
 
 LONGEST_UNROLLED = 16
-_JOINS = {
-    "Sum": "AddV2", "Mean": "AddV2", "EuclideanNorm": "AddV2", "Prod": "Mul",
-    "Any": "LogicalOr", "All": "LogicalAnd", "Max": "Maximum", "Min": "Minimum",
-}  # fmt: skip
 
 
 def is_elementwise(node: Node) -> bool:
@@ -29,7 +25,7 @@ def is_elementwise(node: Node) -> bool:
 
 def feature_axis(node: Node) -> int | None:
     """The one axis that a reduction reduces."""
-    if node.op not in _JOINS or not rule_for(node):
+    if node.op not in traits.REDUCES_WITH or not rule_for(node):
         return None
     axes = [axis for axis in reduced_axes(node) if node.inputs[0].shape[axis] > 1]
     return axes[0] if len(axes) == 1 and not isinstance(node.inputs[0].shape[axes[0]], Extent) else None
@@ -75,7 +71,7 @@ def _without(shape: Shape, axis: int) -> Shape:
 
 def _is_unrollable_reduction(node: Node) -> bool:
     rule = rule_for(node)
-    return node.op in _JOINS and bool(rule and rule.combiner)
+    return node.op in traits.REDUCES_WITH and bool(rule and rule.combiner)
 
 
 def _values_to_unroll(graph: Graph) -> dict[Value, int]:
@@ -126,11 +122,15 @@ def _reduce(rewriter: Rewriter, node: Node, lanes: list[Value], feature: int) ->
     if feature not in axes:
         parts = [rewriter.reduce(op, lane, others) for lane in lanes]
         return rewriter.reshape(rewriter.stack(parts, feature - sum(a < feature for a in axes)), result.shape)
-    if op in ("Sum", "Mean", "EuclideanNorm"):
+    if traits.REDUCES_WITH[op] == "AddV2":
         lanes = [rewriter.cast(lane, result.dtype.accumulator) for lane in lanes]
     if op == "EuclideanNorm":
         lanes = [rewriter.map("Square", lane) for lane in lanes]
-    total = rewriter.reduce("Sum" if _JOINS[op] == "AddV2" else op, rewriter.fold(_JOINS[op], lanes), others)
+    total = rewriter.reduce(
+        "Sum" if traits.REDUCES_WITH[op] == "AddV2" else op,
+        rewriter.fold(traits.REDUCES_WITH[op], lanes),
+        others,
+    )
     if op == "Mean":
         total = rewriter.map("RealDiv", total, node.inputs[0].size // result.size)
     if op == "EuclideanNorm":

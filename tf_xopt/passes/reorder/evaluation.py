@@ -100,7 +100,7 @@ def _guarded(network: Network, evaluation: Evaluation, context: Context) -> Eval
     order, dtype = evaluation.searched, evaluation.dtype
     sizes = [size_of(term, network.sizes) for term in order.terms]
     given = [size_of(evaluation.written.terms[number], network.sizes) for number in evaluation.operands]
-    most_bytes = min(_MOST_SHARE_OF_LIMIT * context.limit, context.target.profile.worth_splitting)
+    most_bytes = min(_MOST_SHARE_OF_LIMIT * context.limit, context.backend.profile.worth_splitting)
     if dtype in _WIDER and max(order.largest, *given, *sizes) <= min(
         _SMALL_SIZE, most_bytes / 2 / dtype.size
     ):

@@ -7,11 +7,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 
-from tf_xopt.cost.target import Target
+from tf_xopt.backends import Backend
+from tf_xopt.backends.barriers import is_stored_once, stored_once
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
-from tf_xopt.passes.same_bits.barriers import is_stored_once, stored_once
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.meetings import Tag, is_marked, tags_of, with_tags
 from tf_xopt.passes.same_bits.verifier import subjects_by_operand
@@ -117,7 +117,7 @@ def without_idle_tags(graph: Graph, among: Container[Tag] | None = None) -> Grap
     return _without_tags(graph, {pair for pair in tagged - busy if among is None or pair[1] in among})
 
 
-def unmarked(graph: Graph, target: Target, keeps_gradient: bool = False) -> Graph:
+def unmarked(graph: Graph, backend: Backend, keeps_gradient: bool = False) -> Graph:
     """The graph in stock ops.
 
     Under XLA each subject gets a barrier, which has no gradient. With `keeps_gradient`, only a graph that
@@ -126,10 +126,10 @@ def unmarked(graph: Graph, target: Target, keeps_gradient: bool = False) -> Grap
     if not is_marked(graph):
         return graph
     is_fenced = not keeps_gradient or any(node.trips for inner in graph.walk() for node in inner.nodes)
-    graph = map_subgraphs(graph, lambda node, sub: unmarked(sub, target.inside(node, sub), not is_fenced))
+    graph = map_subgraphs(graph, lambda node, sub: unmarked(sub, backend.inside(node, sub), not is_fenced))
     rewriter = Rewriter(graph)
     subjects = {
-        node.inputs[0] for node in graph.nodes if node.op == ONCE and target.is_compiled and is_fenced
+        node.inputs[0] for node in graph.nodes if node.op == ONCE and backend.is_compiled and is_fenced
     }
 
     @functools.cache

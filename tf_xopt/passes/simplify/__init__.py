@@ -7,8 +7,8 @@ from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context, everywhere
 from tf_xopt.passes.simplify import control_edges, control_flow, draws, sorting
 from tf_xopt.passes.simplify.identities import simpler
+from tf_xopt.rules import traits
 
-_STEERS_GRADIENTS = ("StopGradient", "PreventGradient", "IdentityN")
 # In a stored graph, a control edge on a tensor smaller than this is the author's to keep.
 _SMALL_BYTES = 2**14
 
@@ -39,7 +39,7 @@ def _simplify(graph: Graph, context: Context) -> Graph:
             and all(v.contents is not None or v.extents for v in node.outputs)
         ):
             return [rewriter.known(value) for value in node.outputs]
-        if context.is_stored and node.op in _STEERS_GRADIENTS:
+        if context.is_stored and node.op in traits.STEERS_GRADIENT:
             return None
         replacement = simpler(rewriter, node, inputs) if node.is_pure else None
         # Two reads that wait for the same writes see the same value.
@@ -48,4 +48,4 @@ def _simplify(graph: Graph, context: Context) -> Graph:
         return replacement
 
     graph = sorting.shorten_sorts(rewriter.run(visit), context)
-    return draws.with_constant_draws(graph) if context.target.is_compiled else graph
+    return draws.with_constant_draws(graph) if context.backend.is_compiled else graph

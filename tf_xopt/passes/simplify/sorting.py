@@ -9,7 +9,7 @@ from tf_xopt.graph.ops import with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.context import Context
-from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.slicing import slice_ranges, take_ranges
 
 _LONGEST_PATH = 8
@@ -72,7 +72,9 @@ def _is_from_the_end(path: list[Step], ranges: list[range]) -> bool:
 def _why_nan_would_move(path: list[Step], ranges: list[range], context: Context) -> str | None:
     if not path[0][0].node.inputs[0].dtype.is_float:
         return None
-    if not context.target.is_compiled:  # its comparison is not an order, so each algorithm has its own result
+    if (
+        not context.backend.is_compiled
+    ):  # its comparison is not an order, so each algorithm has its own result
         return "the ordinary kernel places NaN differently when it selects"
     if _is_from_the_end(path, ranges):  # XLA orders NaN by its sign, and folds -(x·c) into x·(-c)
         return "selecting from the far end negates the values, which can move NaN"
@@ -94,7 +96,7 @@ def _select(rewriter: Rewriter, sort: Node, k: int, from_the_end: bool) -> list[
 
 
 def _path_from_sort(node: Node) -> tuple[list[Step], list[range]] | None:
-    selection = slice_ranges(node) if node.op in ("Slice", "StridedSlice") and rule_for(node) else None
+    selection = slice_ranges(node) if node.op in traits.SLICES and rule_for(node) else None
     if selection is None:
         return None
     values = [node.inputs[0]]

@@ -25,12 +25,12 @@ def run(graph: Graph, context: Context) -> Graph:
     if lowered is not graph and "simplify" in context.enabled:  # sizes that have become known
         lowered = simplify.run(lowered, replace(context, notes=[]))
     result = everywhere(lowered, context, one_hot.without_one_hots)
-    is_worth_fusing = lowered is not graph and context.target.profile.fuses_columns
+    is_worth_fusing = lowered is not graph and context.backend.profile.fuses_columns
     return everywhere(result, context, columns.fuse) if is_worth_fusing else result
 
 
 def _lower(graph: Graph, context: Context) -> Graph:
-    if not context.target.is_compiled or not any(node.op in SOURCES for node in graph.nodes):
+    if not context.backend.is_compiled or not any(node.op in SOURCES for node in graph.nodes):
         return graph
     lists = Lists(graph)
     replaced: list[Node] = []

@@ -14,7 +14,7 @@ from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.context import Context
-from tf_xopt.rules import rule_for
+from tf_xopt.rules import rule_for, traits
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.elementwise import BROADCASTING, UNARY
 from tf_xopt.rules.layout import RESHAPES
@@ -22,7 +22,7 @@ from tf_xopt.rules.layout import RESHAPES
 Columns = tuple[Value, ...]
 _LEAST_COLUMNS = 4
 _MOST_BYTES = 16 * 10**6
-_ELEMENTWISE, _REDUCTIONS = UNARY | BROADCASTING, frozenset(["Sum", "Mean", "Max", "Min", "Any", "All"])
+_ELEMENTWISE, _REDUCTIONS = UNARY | BROADCASTING, traits.SELECTS | {"Sum", "Mean"}
 _STACKABLE = _ELEMENTWISE | _REDUCTIONS | RESHAPES
 
 
@@ -75,7 +75,7 @@ def _forms(graph: Graph) -> dict[Value, int]:
 
 
 def _groups(node: Node, forms: dict[Value, int]) -> list[Columns]:
-    if node.op not in ("ConcatV2", "Pack") or not rule_for(node):
+    if node.op not in traits.JOINS or not rule_for(node):
         return []
     alike = defaultdict(list)
     for value in node.inputs[: node.attrs["N"]]:

@@ -19,18 +19,17 @@ from tf_xopt.graph.extents import Extent, has_extents
 from tf_xopt.graph.ir import OUTSIDE_XLA, Node, Value
 from tf_xopt.graph.types import BOOL, INT32, INT64, TensorType
 from tf_xopt.passes.sparse.lists import Listed, Lists, Slots
-from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.combiners import reduced_axes
+from tf_xopt.rules.layout import RESHAPES
+from tf_xopt.rules.opaque import SPARSE_SEGMENT_OPS
 from tf_xopt.rules.slicing import slice_ranges
 
 Results = Sequence[Listed | Value | None] | None
 Lowering = Callable[[Lists, Node, Node], Results]
 LOWERINGS: dict[str, Lowering] = {}
 TABLE_FIND = "LookupTableFindV2"
-SEGMENT_OPS = (
-    "SegmentSum", "SegmentMean",
-    *(f"SparseSegment{how}{form}" for how in ("Sum", "Mean", "SqrtN") for form in ("", "WithNumSegments")),
-)  # fmt: skip
+SEGMENT_OPS = ("SegmentSum", "SegmentMean", *SPARSE_SEGMENT_OPS)
 LOOKUP_OPS = frozenset(["SparseReshape", "SparseFillEmptyRows", "Unique", *SEGMENT_OPS])
 SOURCES = LOOKUP_OPS | {"Where"}
 _MOST_SLOTS = 2**22
@@ -42,7 +41,6 @@ _SAME_FOR_EVERY_ROW = frozenset([
     "Tile", "StridedSlice", "Slice", "ConcatV2", "Pack", "Unpack", "Select", "OneHot", "BiasAdd", "Softmax",
 ])  # fmt: skip
 _ON_SHAPES = frozenset(["StridedSlice", "Slice", "ConcatV2", "Pack", "Reshape", "Cast", "Identity"])
-_CAN_RAISE = frozenset(["Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "Pow"])
 
 
 def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
@@ -59,7 +57,7 @@ def slot_by_slot(lists: Lists, old: Node, node: Node) -> Results:
         x in lists.shapes for x in node.inputs[:1] if node.op != "Reshape" or x.is_static
     ):
         return _on_shapes(lists, node)
-    if node.op in ("ConcatV2", "Pack") and any(x in lists.shapes for x in node.inputs):
+    if node.op in traits.JOINS and any(x in lists.shapes for x in node.inputs):
         return _on_shapes(lists, node)
     given = [lists.stand_ins_of.get(x) for x in node.inputs]
     found = [listed for listed in given if listed]
@@ -73,8 +71,8 @@ def slot_by_slot(lists: Lists, old: Node, node: Node) -> Results:
     operands = [listed.data if listed else x for listed, x in zip(given, node.inputs)]
     if node.op == "Reshape" and (shape := _shape_on(lists, node.inputs[1])) and shape[0] is slots:
         operands[1] = lists.ints([-1, *shape[1]])
-    keeps_items = node.op in ("Reshape", "Squeeze", "ExpandDims", "Identity", "Cast")
-    can_raise = node.op in _CAN_RAISE and node.output.dtype.is_integer and given[1] is not None
+    keeps_items = node.op in (*RESHAPES, "Identity", "Cast")
+    can_raise = node.op in traits.INTEGER_DIVISION and node.output.dtype.is_integer and given[1] is not None
     if (
         can_raise
         or node.subgraphs
@@ -94,7 +92,7 @@ def slot_by_slot(lists: Lists, old: Node, node: Node) -> Results:
     if node.op == "Reshape" and (operands[1].ints() or [0])[0] != -1:  # a fixed size is not the list's length
         return None
     results = [Listed(slots, value, positions_in=first.positions_in) for value in made.outputs]
-    if node.op in ("Slice", "StridedSlice") and (selection := slice_ranges(made)):
+    if node.op in traits.SLICES and (selection := slice_ranges(made)):
         index: Any = (slice(None), *np.ix_(*selection[0][1:]))
         picked = (None if a is None else a[index] for a in (first.pattern, first.bounds))
         results[0].pattern, results[0].bounds = (_like(a, made.output) for a in picked)
@@ -117,7 +115,7 @@ def _keeps_rows(made: Node, given: Sequence[Listed | None], count: int) -> bool:
     if rule is None:
         is_scalar = all(listed or x.size == 1 for listed, x in zip(given, made.inputs))
         is_aligned = all(listed.data.rank == made.output.rank for listed in given if listed)
-        is_reshape = made.op in ("Reshape", "Squeeze", "ExpandDims")
+        is_reshape = made.op in RESHAPES
         return is_scalar and (is_reshape or (is_aligned and made.op in _ON_EACH_ITEM))
     label = rule.results[0][0]
     is_uniform = rule.kind not in (Kind.MOVE, Kind.OTHER, Kind.BROADCAST) or made.op in _SAME_FOR_EVERY_ROW
@@ -158,7 +156,7 @@ def _shape(lists: Lists, old: Node, node: Node) -> Results:
 def _on_shapes(lists: Lists, node: Node) -> Results:
     """Only the first operand of a slice may hold marks, as the others say where to cut."""
     arrays = [lists.shapes.get(x, x.contents) for x in node.inputs]
-    is_cut_by_marks = node.op not in ("ConcatV2", "Pack") and any(x in lists.shapes for x in node.inputs[1:])
+    is_cut_by_marks = node.op not in traits.JOINS and any(x in lists.shapes for x in node.inputs[1:])
     if any(array is None for array in arrays) or is_cut_by_marks or node.output.dtype not in (INT32, INT64):
         return None
     attrs = tuple(sorted(item for item in node.attrs.items() if not item[0].startswith("_")))

@@ -3,21 +3,17 @@
 import math
 from dataclasses import replace
 
-from tf_xopt.cost import storage
+from tf_xopt.backends.backend import Place
 from tf_xopt.cost.heap import heap_of, peak_bytes
 from tf_xopt.graph.ir import Graph, Value
-from tf_xopt.passes.context import Context, Note, everywhere, in_tiles
+from tf_xopt.passes.context import Context, Note, everywhere
 from tf_xopt.passes.same_bits.marking import without_idle_tags
-from tf_xopt.passes.split.fences import with_fenced_reductions
-from tf_xopt.passes.split.folding import with_folded_products
+from tf_xopt.passes.split.candidates import finished, lowered
 from tf_xopt.passes.split.loops import smallest_form
-from tf_xopt.passes.split.moving_slices import with_dynamic_slices
 from tf_xopt.passes.split.planner import Planner
-from tf_xopt.passes.split.products import with_fast_products
 from tf_xopt.passes.split.recipes import why_stored
-from tf_xopt.passes.split.selection import in_two_levels
-from tf_xopt.passes.split.vector_products import as_sums
 from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.rules import traits
 from tf_xopt.sizes import format_size
 
 
@@ -25,27 +21,31 @@ def run(graph: Graph, context: Context) -> Graph:
     options = context.options
     threshold = options.tensor_size_threshold or math.inf
     planner = Planner(context, threshold, options.tensor_split_size or threshold)
-    budget = context.target.usable(context.limit)
-    plan = planner.plan(everywhere(without_idle_tags(graph), context, as_sums), budget)
+    budget = context.backend.usable(context.limit)
+    plan = planner.plan(
+        everywhere(
+            without_idle_tags(graph), context, lambda g, c: c.backend.before_planning(g, c.limit, c.rewrote)
+        ),
+        budget,
+    )
     context.notes += plan.notes
-    _note_what_stays(plan.graph, context, threshold, min(budget / 4, context.target.profile.worth_splitting))
+    _note_what_stays(plan.graph, context, threshold, min(budget / 4, context.backend.profile.worth_splitting))
     graph = plan.graph
-    for tune in (in_two_levels, *[with_fast_products] * any(note.loop for note in plan.notes)):
+    place = Place.OUTSIDE if any(note.loop for note in plan.notes) else Place.NO_LOOPS
+    for position in range(2):
         own = replace(context, notes=[])
-        tuned = everywhere(graph, own, tune)
-        if tuned is not graph and peak_bytes(tuned, context.target) <= max(budget, plan.peak):
+        tuned = lowered(graph, own, place, slice(2 + position, 3 + position))
+        if tuned is not graph and peak_bytes(tuned, context.backend) <= max(budget, plan.peak):
             graph = tuned
             context.notes += own.notes[-1:]
-    for form in (with_folded_products, with_fenced_reductions):
-        graph = in_tiles(graph, context, form)
-    return everywhere(graph, context, with_dynamic_slices)
+    return finished(graph, context)
 
 
 def _note_what_stays(graph: Graph, context: Context, threshold: float, notable: float) -> None:
     for inner in graph.walk():
-        sizes = heap_of(inner, context.target).sizes
+        sizes = heap_of(inner, context.backend).sizes
         for value, size in sizes.items():
-            if size <= min(threshold, notable) or value.op in storage.UPDATES or _is_blank(inner, value):
+            if size <= min(threshold, notable) or value.op in traits.UPDATE or _is_blank(inner, value):
                 continue
             reason, stays = why_stored(inner, value), f"{value.describe()} is stored whole"
             smallest = smallest_form(inner, value, sizes)[-1]
@@ -63,5 +63,5 @@ def _is_blank(graph: Graph, value: Value) -> bool:
     """Whether the value only starts a generated loop's result, which is reported in its own right."""
     readers = graph.consumers[value]
     return value.op in ("BroadcastTo", "TensorListReserve") and all(
-        n.trips or n.op in storage.UPDATES for n in readers
+        n.trips or n.op in traits.UPDATE for n in readers
     )

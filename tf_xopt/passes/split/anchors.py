@@ -19,7 +19,7 @@ from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.marking import retagged, with_meetings, without_idle_tags
 from tf_xopt.passes.same_bits.meetings import Meeting, tags_of
 from tf_xopt.passes.split.comparisons import private_copies
-from tf_xopt.rules import Kind, kind_of
+from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.continuity import is_zero
 from tf_xopt.rules.elementwise import IDENTITIES
@@ -125,7 +125,7 @@ def _top_k(builder: Rewriter, pick: _Pick) -> Value | None:
     values, positions = (builder.values[value] for value in pick.node.outputs)
     k, used = values.shape[-1], set[int]()
     for reader in pick.readers:
-        selection = slice_ranges(reader) if reader.op in ("Slice", "StridedSlice") else None
+        selection = slice_ranges(reader) if reader.op in traits.SLICES else None
         is_extreme = reader.op in _EXTREMES and pick.node.attrs["sorted"]
         used.update(selection[0][-1] if selection else (0, k - 1) if is_extreme else range(k))
     return _with_entries(builder, builder.values[pick.view], values.rank - 1, positions, values, used)
@@ -208,7 +208,7 @@ _EXTREMES = ("Max", "Min")
 _ANCHORS: Mapping[str, Callable[[Rewriter, _Pick], Value | None]] = {
     **dict.fromkeys(_EXTREMES, _extreme),
     **dict.fromkeys([*DIAGONAL_PARTS, "DiagPart"], _diagonal),
-    **dict.fromkeys(["Slice", "StridedSlice"], _block),
+    **dict.fromkeys(traits.SLICES, _block),
     "TopKV2": _top_k,
     "GatherV2": _gather,
     "Sum": _masked_sum,

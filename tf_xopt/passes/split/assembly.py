@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from tf_xopt.graph.ir import INTERNAL, PARAMETER, Graph, Node, Value, post_order
+from tf_xopt.backends import Backend
+from tf_xopt.graph.ir import INTERNAL, PARAMETER, Graph, Node, post_order
 from tf_xopt.graph.rewriter import Rewriter
-from tf_xopt.passes.schedule import opaque_zero, telling_result
 from tf_xopt.passes.split.emit import Schedule, emit_loop
 from tf_xopt.passes.split.loops import Loop
 from tf_xopt.passes.split.recipes import Choice
@@ -20,8 +20,8 @@ Step = Node | Loop
 class Assembly:
     """The loops and remaining nodes that are needed, in an order in which they can run."""
 
-    def __init__(self, choice: Choice, is_compiled: bool) -> None:
-        self._choice, self._is_compiled = choice, is_compiled
+    def __init__(self, choice: Choice, backend: Backend) -> None:
+        self._choice, self._backend = choice, backend
         graph = choice.graph
         self._loop_of = {node: loop for loop in choice.models for node in loop.sinks}
         self._read = set(graph.outputs)
@@ -58,17 +58,16 @@ class Assembly:
         self, schedule_of: Callable[[Loop], Schedule], nested: Callable[[Node, Graph], Graph]
     ) -> tuple[Graph, Mapping[Step, Node]]:
         """The new graph, and the nodes in it that run each loop and each nested graph."""
-        rewriter = Rewriter(self._choice.graph, self._is_compiled)
+        rewriter = Rewriter(self._choice.graph, self._backend.is_compiled)
         emitted: dict[Step, Node] = {}
-        previous: Sequence[Value] = ()
+        previous: Node | None = None
         for step in self.steps:
             if isinstance(step, Loop):
                 rewriter.stand_for(next(iter(step.sinks)), [task.node for task in step.tasks])
-                # XLA ignores control edges, so each loop is made to wait for the last one by its data.
-                zero = opaque_zero(rewriter, previous) if previous and self._is_compiled else rewriter.ints(0)
-                emitted[step] = loop = emit_loop(rewriter, schedule_of(step), zero)
+                zero = self._backend.zero_after(rewriter, previous)
+                emitted[step] = loop = emit_loop(rewriter, schedule_of(step), zero, self._backend)
                 rewriter.stand_ins.update(dict.fromkeys(step.sinks, (loop,)))
-                previous = telling_result(loop)
+                previous = loop
             elif step.op != PARAMETER:
                 rewriter.stand_for(step)
                 inputs = [rewriter.values[value] for value in step.inputs]

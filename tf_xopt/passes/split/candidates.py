@@ -7,16 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tf_xopt.backends.backend import Place, Site
+from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.graph.ir import Graph
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Candidate, Context, everywhere, in_tiles
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.split.emit import Schedule, emit_loop
-from tf_xopt.passes.split.fences import with_fenced_reductions
-from tf_xopt.passes.split.folding import with_folded_products
-from tf_xopt.passes.split.products import with_fast_products
-from tf_xopt.passes.split.selection import in_two_levels
 from tf_xopt.passes.split.tiling import Tiling
 from tf_xopt.proto.tuning_pb2 import Measurement
 from tf_xopt.rules import Kind, rule_for
@@ -40,7 +38,7 @@ def fastest(
                 key = (schedule.tile, option.is_nested, option.is_turned)
                 found.setdefault(key, (option, _candidate(option, schedule, context)))
     options, candidates = zip(*found.values())
-    winner = context.tuner(candidates, context.target, context.limit) if len(found) > 1 else 0
+    winner = context.tuner(candidates, context.backend, context.limit) if len(found) > 1 else 0
     return winner if isinstance(winner, str) else options[winner]
 
 
@@ -69,14 +67,34 @@ def _candidate(tiling: Tiling, schedule: Schedule, context: Context) -> Candidat
 
 
 def _sample(schedule: Schedule, context: Context, trips: int) -> tuple[Graph, int, int]:
-    rewriter, trips = Rewriter(Graph("", [], [], []), context.target.is_compiled), min(trips, schedule.trips)
+    rewriter, trips = Rewriter(Graph("", [], [], []), context.backend.is_compiled), min(trips, schedule.trips)
     rewriter.values.update((value, rewriter.parameter(value.type)) for value in schedule.trip.stored)
-    loop = emit_loop(rewriter, replace(schedule, trips=trips, remainder=0, first_trip=None), rewriter.ints(0))
+    loop = emit_loop(
+        rewriter,
+        replace(schedule, trips=trips, remainder=0, first_trip=None),
+        rewriter.ints(0),
+        context.backend,
+    )
     states = loop.outputs[: len(loop.outputs) - len(schedule.trip.stored)]
     graph = rewriter.finish("candidate", [value for value in states if value.dtype.is_plain])
-    for form in (in_two_levels, with_fast_products):
-        graph = everywhere(graph, replace(context, notes=[]), form)
-    for tile_form in (with_folded_products, with_fenced_reductions):
-        graph = in_tiles(graph, context, tile_form)
-    graph = unmarked(graph, context.target)
-    return graph, trips, peak_bytes(graph, context.target)
+    graph = finished(lowered(graph, replace(context, notes=[]), Place.OUTSIDE, slice(2, 4)), context)
+    graph = unmarked(graph, context.backend)
+    return graph, trips, peak_bytes(graph, context.backend)
+
+
+def lowered(graph: Graph, context: Context, place: Place, which: slice) -> Graph:
+    def rewrite(graph: Graph, context: Context) -> Graph:
+        for lowering in context.backend.lowerings[which]:
+            if lowering.place <= place:
+                graph = lowering.rewrite(graph, Site(place, context.rewrote))
+        return graph
+
+    return everywhere(graph, context, rewrite)
+
+
+def finished(graph: Graph, context: Context) -> Graph:
+    graph = in_tiles(graph, context, lambda g, c: lowered(g, c, Place.BODY, slice(4, 6)))
+    site = Site(Place.TRIP, context.rewrote)
+    return everywhere(
+        graph, context, lambda g, c: DYNAMIC_SLICES.rewrite(g, site) if c.backend.is_compiled else g
+    )

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from tf_xopt.cost.target import Target
+from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.same_bits.meetings import Meeting, Tag, meetings_in
 from tf_xopt.passes.split import recipes
@@ -24,12 +24,12 @@ from tf_xopt.passes.split.recipes import Choice, Limits
 from tf_xopt.passes.split.tasks import ROOT
 
 
-def choose_consistently(graph: Graph, limits: Limits, target: Target, merges_loops: bool) -> Choice:
+def choose_consistently(graph: Graph, limits: Limits, backend: Backend, merges_loops: bool) -> Choice:
     forced: set[Tag] = set()
     stored: set[Tag] = set()
     while True:
         pins = pin(graph, limits.floor, forced, stored)
-        choice = recipes.choose(pins, limits, target, merges_loops)
+        choice = recipes.choose(pins, limits, backend, merges_loops)
         meetings = meetings_in(pins.graph, limits.floor)
         placement = _Placement(choice)
         broken = {meeting.tag for meeting in meetings if not placement.is_consistent(meeting)}

@@ -11,8 +11,7 @@ import bisect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tf_xopt.cost.target import Target
-from tf_xopt.cost.work import arithmetic_seconds
+from tf_xopt.backends import Backend
 from tf_xopt.graph.extents import common_divisor
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.split.tasks import ROOT, Cut, Request, Task, Tasks, hull
@@ -63,9 +62,9 @@ class Grouping:
 class Grouper:
     """Groups the sinks of one graph. `large` holds every value that might become a recipe."""
 
-    def __init__(self, graph: Graph, large: Collection[Value], target: Target, merges_loops: bool) -> None:
+    def __init__(self, graph: Graph, large: Collection[Value], backend: Backend, merges_loops: bool) -> None:
         self.tasks = Tasks()
-        self._graph, self.profile, self._merges_loops = graph, target.profile, merges_loops
+        self._graph, self.backend, self._merges_loops = graph, backend, merges_loops
         self.bits: dict[Node, int] = {}
         self.ancestors: dict[Node, int] = {}
         for node in graph.nodes:
@@ -144,8 +143,10 @@ class _Search:
         return sum(map(self._work, nodes)) / loop.work
 
     def _work(self, node: Node) -> float:
-        profile = self._grouper.profile
-        return arithmetic_seconds(node, profile) + profile.cached_byte * sum(v.nbytes for v in node.outputs)
+        backend = self._grouper.backend
+        return backend.arithmetic_seconds(node) + backend.profile.cached_byte * sum(
+            v.nbytes for v in node.outputs
+        )
 
     def _ways_to_cut(self, sink: Node) -> list[Task]:
         rule = rule_for(sink)

@@ -12,9 +12,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from tf_xopt.backends.backend import Place, Site
+from tf_xopt.backends.layouts import with_long_rows
 from tf_xopt.cost import schedulers
 from tf_xopt.cost.heap import heap_of, library_bytes, peak_bytes
-from tf_xopt.cost.storage import CHURNED_BYTES, churn_bytes
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.passes.context import Context, Note
@@ -22,16 +23,15 @@ from tf_xopt.passes.schedule import arranged
 from tf_xopt.passes.split import candidates, notes
 from tf_xopt.passes.split.assembly import Assembly, Step
 from tf_xopt.passes.split.consistency import choose_consistently
-from tf_xopt.passes.split.convolutions import with_forward_convolutions
 from tf_xopt.passes.split.emit import Schedule
 from tf_xopt.passes.split.into_bodies import move_into_bodies
-from tf_xopt.passes.split.layouts import with_long_rows
 from tf_xopt.passes.split.loops import Loop
 from tf_xopt.passes.split.recipes import Choice, Limits
-from tf_xopt.passes.split.running import COMPOSITES, is_one_long_row, with_running_state
+from tf_xopt.passes.split.running import is_one_long_row, with_running_state
 from tf_xopt.passes.split.tiles import Result, Trip, build_trip
 from tf_xopt.passes.split.tiling import LoopModel, Tiling, division, evened
 from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.rules import traits
 from tf_xopt.rules.rule import index_type
 
 _DEEPEST_NESTING = 3
@@ -111,7 +111,7 @@ class Planner:
         choice = self._choose(graph, budget, cap)
         if not choice.models and not any(node.subgraphs for node in graph.nodes):
             return Plan(graph, self._peak(graph, budget), notes.left_whole(choice, self.depth))
-        assembly = Assembly(choice, self.context.target.is_compiled)
+        assembly = Assembly(choice, self.context.backend)
         shares: dict[Step, float] = {}
         best: Plan | None = None
         for caution in (0.9, 0.5, 0.2):
@@ -137,34 +137,34 @@ class Planner:
         return best
 
     def _choose(self, graph: Graph, budget: float, cap: float) -> Choice:
-        target, merges = self.context.target, "merge-loops" in self.context.enabled
-        floor = min(cap, target.profile.cache_size if self.depth else target.profile.worth_splitting)
+        backend, merges = self.context.backend, "merge-loops" in self.context.enabled
+        floor = min(cap, backend.profile.cache_size if self.depth else backend.profile.worth_splitting)
         limits = Limits(
             floor, cap, min(self.tile_ceiling, budget / 2), is_cap_exact=self.threshold < math.inf
         )
-        choice = choose_consistently(move_into_bodies(graph, cap), limits, target, merges)
+        choice = choose_consistently(move_into_bodies(graph, cap), limits, backend, merges)
         for _ in range(2):  # opening up one softmax can bring the next one into view
-            composites = {n for v, n in choice.blocked.items() if n.op in COMPOSITES and v.nbytes > cap}
+            composites = {n for v, n in choice.blocked.items() if n.op in traits.COMPOSITE and v.nbytes > cap}
             composites.update(n for n in choice.graph.nodes if is_one_long_row(n, cap))
             sinks = [sink for loop in choice.models for sink in loop.sinks.values()]
             subjects = {s.node.inputs[0] for s in sinks if s.is_reducing and s.node.op in ("Max", "Mean")}
             if not composites and not subjects:
                 break
-            opened = with_running_state(choice.graph, composites, subjects, target.is_compiled)
+            opened = with_running_state(choice.graph, composites, subjects, backend.is_compiled)
             if opened is choice.graph:
                 break
-            choice = choose_consistently(opened, limits, target, merges)
+            choice = choose_consistently(opened, limits, backend, merges)
         return choice
 
     def _peak(self, graph: Graph, budget: float) -> int:
-        return peak_bytes(arranged(graph, self.context, budget), self.context.target)
+        return peak_bytes(arranged(graph, self.context, budget), self.context.backend)
 
     def _room_left(self, graph: Graph, budget: float) -> dict[Node, float]:
         """For each loop or branch, the budget less what is live around it."""
-        heap = heap_of(graph, self.context.target)
+        heap = heap_of(graph, self.context.backend)
         run = heap.simulate(schedulers.schedule(graph, heap, self.context.options.scheduler))
         return {
-            node: budget - live + heap.working[node] + library_bytes(node, heap.target)
+            node: budget - live + heap.working[node] + library_bytes(node, heap.backend)
             for node, live in zip(run.order, run.live)
             if node.subgraphs
         }
@@ -198,11 +198,13 @@ class Planner:
         self, choice: Choice, assembly: Assembly, loop: Loop, budget: float
     ) -> tuple[Schedule, list[Note]]:
         """Chooses a loop's tile and builds its trips."""
-        model, target = choice.models[loop], self.context.target
+        model, backend = choice.models[loop], self.context.backend
         planner, ceiling = self, min(self.tile_ceiling, budget)
-        usual = min(ceiling, target.profile.cache_size)
-        if (waste := churn_bytes(usual, int(model.largest_bytes(loop.units) / usual), target)) > 0.7 * budget:
-            ceiling = max(usual * 0.7 * budget / waste, CHURNED_BYTES[0])
+        usual = min(ceiling, backend.profile.cache_size)
+        if (
+            calm := backend.churn_ceiling(usual, int(model.largest_bytes(loop.units) / usual), 0.7 * budget)
+        ) < math.inf:
+            ceiling = calm
             planner = replace(self, tile_ceiling=ceiling)  # nested loops' trips add to the waste
         flat = functools.partial(self._flat_schedule, choice, loop, assembly.results(loop))
         for _ in range(4):
@@ -235,24 +237,24 @@ class Planner:
         return schedule, [*inner, *written]
 
     def _flat_schedule(self, choice: Choice, loop: Loop, results: list[Result], tiling: Tiling) -> Schedule:
-        target, least = self.context.target, choice.models[loop].least
+        backend, least = self.context.backend, choice.models[loop].least
         longest = max(
             n for task in loop.tasks for v in (*task.node.inputs, *task.node.outputs) for n in (*v.shape, 1)
         )
 
         def trip(units: int) -> Trip:
-            built = build_trip(loop, choice.tasks, results, units, index_type(longest), target.is_compiled)
-            graph = with_long_rows(built.graph, target.profile.shortest_row * tiling.is_turned)
-            if target.is_xla_on_cpu:
-                graph = with_forward_convolutions(graph, self.tile_ceiling)
+            built = build_trip(loop, choice.tasks, results, units, index_type(longest), backend.is_compiled)
+            graph = with_long_rows(built.graph, backend.profile.shortest_row * tiling.is_turned)
+            for lowering in backend.lowerings[1:2]:
+                graph = lowering.rewrite(graph, Site(Place.TRIP, self.context.rewrote, self.tile_ceiling))
             return replace(built, graph=graph)
 
-        tile = evened(tiling.tile, loop.units, least, target.profile.alignment)
+        tile = evened(tiling.tile, loop.units, least, backend.profile.alignment)
         tile, left, trips = division(tile, loop.units, least)
         return Schedule(results, loop.units, tile, left, trips, trip(tile), trip(left) if left else None)
 
     def _trip_bytes(self, schedule: Schedule) -> int:
-        return heap_of(schedule.trip.graph, self.context.target, is_loop_body=True).expected().peak
+        return heap_of(schedule.trip.graph, self.context.backend, is_loop_body=True).expected().peak
 
     def _nested(
         self, schedule: Schedule, tiling: Tiling, model: LoopModel, budget: float

@@ -7,17 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tf_xopt.cost import storage
+from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import heap_of
-from tf_xopt.cost.partials import partial_bytes
-from tf_xopt.cost.target import Target
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.split.comparisons import Pins
 from tf_xopt.passes.split.loops import Grouper, Grouping, Loop, smallest_form
 from tf_xopt.passes.split.tasks import Tasks
 from tf_xopt.passes.split.tiling import LoopModel, stored_seconds
-from tf_xopt.rules import rule_for
+from tf_xopt.rules import rule_for, traits
 from tf_xopt.rules.rule import why_no_rule
 
 # Where memory does not call for loops, they must promise to take at most this share of the time.
@@ -89,18 +87,18 @@ class Choice:
     declined: list[Value] = field(default_factory=list)  # large, but faster whole
 
 
-def choose(pins: Pins, limits: Limits, target: Target, merges_loops: bool) -> Choice:
+def choose(pins: Pins, limits: Limits, backend: Backend, merges_loops: bool) -> Choice:
     """Decides for each connected group of large values, by estimated time."""
     graph = pins.graph
     large = dict.fromkeys(value for value in candidates(graph, limits.floor) if value not in pins.stored)
     kept = {}
     for node in graph.nodes:
-        if node.outputs and node.op not in storage.GIVEN and not rule_for(node):
+        if node.outputs and node.op not in traits.GIVEN and not rule_for(node):
             for value in smallest_form(graph, node.output, large)[1:]:
                 del large[value]
                 kept[node] = value
-    grouper = Grouper(graph, {*large, *pins.fallbacks}, target, merges_loops)
-    chooser = _Chooser(pins, limits, target, grouper)
+    grouper = Grouper(graph, {*large, *pins.fallbacks}, backend, merges_loops)
+    chooser = _Chooser(pins, limits, backend, grouper)
     choice = Choice(graph, grouper.tasks, limits.floor, blocked={value: node for node, value in kept.items()})
     for component in _components(list(large), pins):
         best = chooser.best_grouping(component)
@@ -125,10 +123,10 @@ def _components(large: list[Value], pins: Pins) -> list[list[Value]]:
 
 
 class _Chooser:
-    def __init__(self, pins: Pins, limits: Limits, target: Target, grouper: Grouper) -> None:
-        self._pins, self._limits, self._target, self._grouper = pins, limits, target, grouper
-        views = heap_of(pins.graph, target).views
-        self._fused = {value for value in views if value.op not in storage.ALIASES}
+    def __init__(self, pins: Pins, limits: Limits, backend: Backend, grouper: Grouper) -> None:
+        self._pins, self._limits, self._backend, self._grouper = pins, limits, backend, grouper
+        views = heap_of(pins.graph, backend).views
+        self._fused = {value for value in views if value.op not in traits.ALIAS}
         self._models: dict[Loop, tuple[LoopModel, float]] = {}
 
     def model(self, loop: Loop) -> LoopModel:
@@ -136,7 +134,9 @@ class _Chooser:
 
     def _estimate(self, loop: Loop) -> tuple[LoopModel, float]:
         if loop not in self._models:
-            model = LoopModel(loop, self._grouper.tasks, self._fused, self._target, self._limits.is_cap_exact)
+            model = LoopModel(
+                loop, self._grouper.tasks, self._fused, self._backend, self._limits.is_cap_exact
+            )
             self._models[loop] = model, model.best(self._limits.tile).seconds
         return self._models[loop]
 
@@ -145,9 +145,9 @@ class _Chooser:
         nodes = {node: None for value in component for node in (value.node, *consumers[value])}
 
         def rank(grouping: Grouping) -> tuple[float, float]:
-            stored = [v for v in component if v not in grouping.recipes and v.op not in storage.ALIASES]
+            stored = [v for v in component if v not in grouping.recipes and v.op not in traits.ALIAS]
             # What a loop reads is stored, even if XLA would otherwise fuse it away.
-            read = {storage.behind_aliases(v) for loop in grouping.loops for v in self.model(loop).reads}
+            read = {traits.behind_aliases(v) for loop in grouping.loops for v in self.model(loop).reads}
             fused = {v for v in component if v in self._fused and v not in read}
             excess = sum(
                 v.nbytes for v in stored if v.nbytes > limits.cap and (limits.is_cap_exact or v not in fused)
@@ -155,8 +155,8 @@ class _Chooser:
             looped = {node for loop in grouping.loops for node in loop.sinks}
             whole = [n for n in nodes if n not in looped and not grouping.recipes.issuperset(n.outputs)]
             # A reduction of a fused value still stores its partial results.
-            excess += sum(size for n in whole if (size := partial_bytes(n, self._target)) > limits.cap)
-            seconds = stored_seconds(whole, fused, self._target)
+            excess += sum(size for n in whole if (size := self._backend.partial_bytes(n)) > limits.cap)
+            seconds = stored_seconds(whole, fused, self._backend)
             seconds += sum(self._estimate(loop)[1] for loop in grouping.loops) / _WORTHWHILE
             return excess, seconds
 
@@ -176,7 +176,7 @@ class _Chooser:
     def _group(self, values: list[Value]) -> Grouping:
         recipes: dict[Value, None] = {}
         for value in values:
-            if value.op not in storage.ALIASES or value.node.inputs[0] in recipes or self._overflows(value):
+            if value.op not in traits.ALIAS or value.node.inputs[0] in recipes or self._overflows(value):
                 recipes[value] = None
                 recipes.update(dict.fromkeys(self._pins.companions.get(value, ())))
         return self._grouper.group(recipes, self._pins.fallbacks, lambda loop: self._estimate(loop)[1])
@@ -184,7 +184,7 @@ class _Chooser:
     def _overflows(self, value: Value) -> bool:
         """Whether a reader's partial results are too large, so that it needs tiles even of a stored value."""
         readers = self._pins.graph.consumers[value]
-        return any(partial_bytes(node, self._target) > self._limits.cap for node in readers)
+        return any(self._backend.partial_bytes(node) > self._limits.cap for node in readers)
 
     def _recomputed(self, grouping: Grouping) -> list[Value]:
         """Storable values at which the work that several loops repeat ends, smallest first."""

@@ -10,18 +10,16 @@ from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.same_bits.meetings import is_meeting
 from tf_xopt.passes.split.self_reference import keeps_values, path_from_reduction
-from tf_xopt.rules import rule_for
+from tf_xopt.rules import rule_for, traits
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.slicing import split_operands
-from tf_xopt.rules.softmax import DENSE_ENTROPY, SOFTMAXES, SPARSE_ENTROPY, is_at, spelled_out
+from tf_xopt.rules.softmax import is_at, spelled_out
 from tf_xopt.rules.statistics import EXP_SUM, SPREAD, finite_or_zero
-
-COMPOSITES = frozenset([*SOFTMAXES, DENSE_ENTROPY, SPARSE_ENTROPY, "Split", "SplitV"])
 
 
 def is_one_long_row(node: Node, most_bytes: float) -> bool:
     """Whether a composite op is too large, and has no axis to cut unless it is spelled out."""
-    rule = rule_for(node) if node.op in COMPOSITES else None
+    rule = rule_for(node) if node.op in traits.COMPOSITE else None
     if rule is None or max(value.nbytes for value in node.inputs) <= most_bytes:
         return False
     return all(label is None or n == 1 for label, n in zip(rule.results[0], node.output.shape))

@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tf_xopt.graph.ir import Node, Value, post_order
-from tf_xopt.rules import Kind, rule_for
-from tf_xopt.rules.elementwise import IDENTITIES
+from tf_xopt.rules import Kind, rule_for, traits
 
 _LONGEST_PATH = 16
-_REARRANGING = (Kind.RESHAPE, Kind.BROADCAST, Kind.TRANSPOSE)
 
 
 def keeps_values(node: Node) -> bool:
     """Whether the result holds elements of the first operand, unchanged but for their sign."""
-    rule = rule_for(node)
-    if rule is None or node.op == "Fill":
-        return False
-    return rule.kind in _REARRANGING or node.op in (*IDENTITIES, "Neg", "Slice", "StridedSlice")
+    return node.op in traits.KEEPS_MAGNITUDES and bool(rule_for(node))
 
 
 def core(value: Value) -> Value:

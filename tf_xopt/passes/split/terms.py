@@ -11,12 +11,10 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.same_bits.meetings import tags_of
 from tf_xopt.passes.split.self_reference import keeps_values
-from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.continuity import is_zero
-from tf_xopt.rules.elementwise import GRADIENTS, IDENTITIES
 
 Axes = frozenset[int]
-_SUMS = ("Add", "AddV2", "AddN", "Sub")
 
 
 def with_separate_terms(graph: Graph, along: Mapping[Node, Axes], least_bytes: float) -> Graph:
@@ -37,7 +35,7 @@ def with_separate_terms(graph: Graph, along: Mapping[Node, Axes], least_bytes: f
         is_large = result.size * 8 > least_bytes and result.size >= max(value.size for value in node.inputs)
         if node in along or len(keys) == 1:
             parts = {along.get(node) or keys[0]: copy.output}
-        elif node.op in _SUMS:
+        elif node.op in traits.ADDS:
             parts = {key: _term_of_sum(rewriter, node, inputs, terms, key, key == keys[0]) for key in keys}
         elif len(carried) == 1 and _is_linear(node, carried[0]):
             parts = {
@@ -74,8 +72,6 @@ def _is_linear(node: Node, position: int) -> bool:
     assert rule is not None
     if node.op in ("Select", "SelectV2"):
         return position > 0 and is_zero(node.inputs[3 - position])
-    if node.op in ("RealDiv", "DivNoNan", "MulNoNan", "Sum", "Mean", "Cast", *IDENTITIES) or keeps_values(
-        node
-    ):
-        return position == 0 and node.output.dtype.is_float
-    return node.op == "Mul" or rule.kind is Kind.CONTRACTION or GRADIENTS.get(node.op) == position
+    if keeps_values(node) or node.op in traits.LINEAR_IN:
+        return position == traits.LINEAR_IN.get(node.op, 0) and node.output.dtype.is_float
+    return node.op == "Mul" or rule.kind is Kind.CONTRACTION

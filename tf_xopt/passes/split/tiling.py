@@ -9,21 +9,17 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from tf_xopt.cost import partials, storage, work
-from tf_xopt.cost.target import Target
+from tf_xopt.backends import Backend
+from tf_xopt.cost import work
 from tf_xopt.graph.extents import Extent, derived
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.passes.split.loops import Loop, least_tile
 from tf_xopt.passes.split.tasks import Request, Task, Tasks
-from tf_xopt.rules import Kind
+from tf_xopt.rules import Kind, traits
+from tf_xopt.rules.contractions import copied_operands
 
-# A nested loop is tried under tiles of this many units, enough for an efficient matrix product.
-_OUTER_TILE = 256
-_LONG_OUTER_TILE = 4096  # and of this many on a GPU, where a fused tile needs them to outlast its launches
 _NESTING_OVERHEAD = 1.25
 _LAUNCHES_OF_A_TRIP = 4  # the cost of going round a loop once, in launches of an op
-# XLA's CPU compiler stores a larger tile that has two readers, where it would fuse a smaller one into both.
-_MOST_SHARED_BYTES, _UNFUSED_OVERHEAD = 2**26, 1.2
 
 
 class Tiling(NamedTuple):
@@ -50,32 +46,32 @@ class _PartialBytes:
 
     node: Node
     operand: Request
-    target: Target
+    backend: Backend
 
     def at(self, fraction: float) -> float:
         shape = [
             max(1, round(fraction * (frame.extent or n))) if frame else n
             for frame, n in zip(self.operand.cut, self.operand.value.shape)
         ]
-        return partials.partial_bytes(self.node, self.target, shape)
+        return self.backend.partial_bytes(self.node, shape)
 
 
 def _bytes_of(request: Request) -> _Bytes:
     return _Bytes(request.value.nbytes * request.share(1), sum(frame is not None for frame in request.cut))
 
 
-def stored_seconds(nodes: Iterable[Node], fused: Collection[Value], target: Target) -> float:
+def stored_seconds(nodes: Iterable[Node], fused: Collection[Value], backend: Backend) -> float:
     """The time for these ops on whole tensors."""
     return sum(
         work.op_seconds(
             node,
-            target,
-            work.arithmetic_seconds(node, target.profile),
+            backend,
+            backend.arithmetic_seconds(node),
             [value.nbytes for value in node.inputs if value not in fused],
             [value.nbytes for value in node.outputs if value not in fused],
         )
         for node in nodes
-        if not work.is_free(node)
+        if not traits.is_free(node)
     )
 
 
@@ -87,18 +83,18 @@ class LoopModel:
     """
 
     def __init__(
-        self, loop: Loop, tasks: Tasks, fused: Collection[Value], target: Target, counts_fused: bool = False
+        self, loop: Loop, tasks: Tasks, fused: Collection[Value], backend: Backend, counts_fused: bool = False
     ) -> None:
         self._loop = loop
         unstored: Collection[Value] = ()
-        if target.is_xla_on_gpu:
-            fused = _fused_in_trip(loop, tasks, target)
+        if backend.fuses_reductions:
+            fused = _fused_in_trip(loop, tasks, backend)
             unstored = () if counts_fused else fused
         # XLA gives every trip the same buffers, so only the first has to fault in their pages.
-        profile = target.profile
-        self._first_write = (profile.fresh_byte - profile.streamed_byte) * target.is_compiled
-        self._target = replace(
-            target, profile=replace(profile, fresh_byte=profile.fresh_byte - self._first_write)
+        profile = backend.profile
+        self._first_write = backend.page_fault_seconds
+        self._backend = replace(
+            backend, profile=replace(profile, fresh_byte=profile.fresh_byte - self._first_write)
         )
         self._ops: list[tuple[Node, _Bytes, list[_Bytes], list[_Bytes]]] = []
         # Each with whether a nested loop could cut it further.
@@ -115,7 +111,7 @@ class LoopModel:
                     self.reads.add(request.value)
                     if not request.is_whole:
                         self._copied[request] = _bytes_of(request)
-            if work.is_free(node):
+            if traits.is_free(node):
                 continue
             if task.is_reducing and task.rule.combiner:
                 self._state_bytes += task.rule.combiner.effort * sum(value.nbytes for value in node.outputs)
@@ -123,27 +119,27 @@ class LoopModel:
                 self._tiles += [(_bytes_of(r), _can_nest(r)) for r in results if r.value not in unstored]
                 if task.rule.combiner and task.rule.reduced and task.node in loop.sinks:
                     self._inner_states += [(_bytes_of(r), task.rule.combiner.effort) for r in results]
-            if target.is_xla_on_gpu and (x := partials.reduced_operand(node)):
+            if x := backend.staged_operand(node):
                 operand = operands[node.inputs.index(x)]
-                self._tiles.append((_PartialBytes(node, operand, target), _can_nest(operand)))
-                if task.is_reducing and storage.behind_aliases(x) in unstored:
+                self._tiles.append((_PartialBytes(node, operand, backend), _can_nest(operand)))
+                if task.is_reducing and traits.behind_aliases(x) in unstored:
                     self._tiles += [(_bytes_of(r), True) for r in results]
             share = math.prod(
                 (frame.extent or task.extent(label)) / task.extent(label) for label, frame in task.cuts
             )
-            if target.is_xla_on_cpu and (padded := work.forward_form_bytes(node)):
+            if padded := backend.lowered_bytes(node):
                 self._tiles.append((_Bytes(padded * share, len(task.cuts)), False))
-            share *= work.slowdown_in_loop(node, target)
-            arithmetic = _Bytes(work.arithmetic_seconds(node, target.profile) * share, len(task.cuts))
+            share *= backend.slowdown_in_loop(node)
+            arithmetic = _Bytes(backend.arithmetic_seconds(node) * share, len(task.cuts))
             read, written = (
                 [_bytes_of(r) for r in requests if r.value not in fused or r.value in self.reads]
                 for requests in (operands, results)
             )
             if node.op == "Einsum":
-                copied = storage.copied_operands(node)
+                copied = copied_operands(node)
                 written += [_bytes_of(r) for r in (*operands, *results) if r.value in copied]
             self._ops.append((node, arithmetic, read, written))
-        if target.is_xla_on_gpu:  # the slices that fused tiles are made from may be the largest stored
+        if backend.fuses_reductions:  # the slices that fused tiles are made from may be the largest stored
             self._tiles += [(size, _can_nest(request)) for request, size in self._copied.items()]
             # Those that do not shrink with the tile must fit side by side.
             fixed = [size for size, _ in self._tiles if isinstance(size, _Bytes) and not size.power]
@@ -158,11 +154,11 @@ class LoopModel:
 
     def seconds(self, tile: int, ceiling: float = math.inf) -> float:
         """With a ceiling, nested loops are assumed to cut each tile down to it."""
-        fraction, target = tile / self._loop.units, self._target
+        fraction, backend = tile / self._loop.units, self._backend
         trip = sum(
             work.op_seconds(
                 node,
-                target,
+                backend,
                 arithmetic.at(fraction),
                 [size.at(fraction) for size in read],
                 [size.at(fraction) for size in written],
@@ -174,12 +170,10 @@ class LoopModel:
         moved = 2 * self._state_bytes + sum(size.at(fraction) for size in self._copied.values())
         inner_trips = self.largest_bytes(tile) / ceiling
         moved += 2 * inner_trips * sum(effort * size.at(fraction) for size, effort in self._inner_states)
-        trip += moved * target.profile.streamed_byte + _LAUNCHES_OF_A_TRIP * work.launch_seconds(target)
-        if target.is_xla_on_gpu:  # where launches weigh enough to count those of a nested loop
-            trip += inner_trips * self._launches * work.launch_seconds(target)
+        trip += moved * backend.profile.streamed_byte + _LAUNCHES_OF_A_TRIP * backend.launch_seconds
+        trip += inner_trips * self._launches * backend.nested_launch_seconds
         first = self._first_write * self._crowding * min(self.largest_bytes(tile), ceiling)
-        if target.is_xla_on_cpu and min(self.largest_bytes(tile), ceiling) > _MOST_SHARED_BYTES:
-            trip *= _UNFUSED_OVERHEAD
+        trip *= backend.slowdown_of_tile(min(self.largest_bytes(tile), ceiling))
         return first + trip / fraction * (1 if ceiling == math.inf else _NESTING_OVERHEAD)
 
     def best(self, ceiling: float) -> Tiling:
@@ -187,7 +181,7 @@ class LoopModel:
 
     def ranked(self, ceiling: float, is_complete: bool = True) -> list[Tiling]:
         """The tiles whose tensors, after any nesting, are at most `ceiling` bytes each, fastest first."""
-        units, profile = self._loop.units, self._target.profile
+        units, profile = self._loop.units, self._backend.profile
         tiles = sorted(
             {max(self.least, int(units / 2 ** (step / 2))) for step in range(2, 2 * units.bit_length() + 2)}
         )
@@ -211,14 +205,14 @@ class LoopModel:
 
     def _outer_tiles(self, longest_flat: int) -> set[int]:
         """The tiles under which to try a nested loop."""
-        loop, tiles = self._loop, [_OUTER_TILE]
-        if self._target.is_xla_on_gpu:
+        loop, tiles = self._loop, self._backend.outer_tiles
+        if self._backend.fuses_reductions:
             # With no cache to stay in, nesting only helps a tile that is too thin.
-            if longest_flat >= self._target.profile.alignment:
+            if longest_flat >= self._backend.profile.alignment:
                 return set()
             # A nested loop cannot cut an axis that is reduced on the way to the results.
-            if not any(partials.reduced_operand(t.node) for t in loop.tasks if t.node not in loop.sinks):
-                tiles.append(_LONG_OUTER_TILE)
+            if any(self._backend.staged_operand(t.node) for t in loop.tasks if t.node not in loop.sinks):
+                tiles = tiles[:1]
         return {self.least, *(max(self.least, tile) for tile in tiles if loop.units >= 4 * tile)}
 
 
@@ -226,7 +220,7 @@ def _makers(loop: Loop, tasks: Tasks, task: Task) -> list[Task]:
     return [loop.computed[request] for request in tasks.operands(task) if request in loop.computed]
 
 
-def _fused_in_trip(loop: Loop, tasks: Tasks, target: Target) -> set[Value]:
+def _fused_in_trip(loop: Loop, tasks: Tasks, backend: Backend) -> set[Value]:
     """A value that is stored when whole, for its several readers, may have only one in this loop."""
     order = post_order(loop.sinks.values(), functools.partial(_makers, loop, tasks))
     stored = {value for node in loop.sinks for value in node.outputs}
@@ -234,8 +228,8 @@ def _fused_in_trip(loop: Loop, tasks: Tasks, target: Target) -> set[Value]:
     stored.update(
         task.node.inputs[0] for task in order if task.is_reducing and task.rule.kind is not Kind.REDUCTION
     )
-    views = storage.views_among(list(dict.fromkeys(task.node for task in order)), stored, target)
-    return {value for value in views if storage.behind_aliases(value) in views}
+    views = backend.views(list(dict.fromkeys(task.node for task in order)), stored)
+    return {value for value in views if traits.behind_aliases(value) in views}
 
 
 def _most_live_tiles(loop: Loop, tasks: Tasks, fused: Collection[Value]) -> float:
@@ -243,7 +237,7 @@ def _most_live_tiles(loop: Loop, tasks: Tasks, fused: Collection[Value]) -> floa
     makers = functools.partial(_makers, loop, tasks)
 
     def size(task: Task) -> float:
-        is_stored = not (task.is_reducing or work.is_free(task.node) or task.node.output in fused)
+        is_stored = not (task.is_reducing or traits.is_free(task.node) or task.node.output in fused)
         return task.node.output.nbytes * is_stored
 
     order = post_order(loop.sinks.values(), makers)

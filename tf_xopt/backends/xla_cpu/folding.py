@@ -6,23 +6,21 @@ their sum is written and read again.
 
 from __future__ import annotations
 
-from tf_xopt.cost.storage import behind_aliases
+from tf_xopt.backends.backend import Site
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
-from tf_xopt.passes.context import Context
 from tf_xopt.rules import Kind, kind_of, rule_for
 from tf_xopt.rules.rule import Label, Labels
+from tf_xopt.rules.traits import behind_aliases
 
 _LEAST_COLUMNS = 1024
 _MOST_BLOCKS, _LEAST_BLOCKS = 8, 3
 _MOST_OPS = 128  # to compile, over all blocks
 
 
-def with_folded_products(tile: Graph, context: Context) -> Graph:
-    if not context.target.is_xla_on_cpu:
-        return tile
+def with_folded_products(tile: Graph, site: Site) -> Graph:
     recipes = {node: recipe for node in tile.nodes if (recipe := _recipe(tile, node))}
     if not recipes:
         return tile

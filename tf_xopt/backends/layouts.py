@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeVar
 
+from tf_xopt.backends.backend import Lowering, Place
+from tf_xopt.backends.profiles import Profile
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -20,6 +22,12 @@ from tf_xopt.rules.combiners import reduced_axes
 Item = TypeVar("Item")
 _LEAST_ASPECT = 8
 _POINTWISE = (Kind.ELEMENTWISE, Kind.BROADCAST)
+
+
+def long_rows(profile: Profile) -> Lowering:
+    return Lowering(
+        lambda trip, site: with_long_rows(trip, profile.shortest_row * site.is_turned), Place.TRIP
+    )
 
 
 def with_long_rows(graph: Graph, shortest_row: int) -> Graph:

@@ -1,16 +1,14 @@
-"""The device and back end that a plan is for."""
+"""Speeds of the kinds of device."""
 
 import math
-from dataclasses import dataclass, replace
-
-from tf_xopt.graph.ir import MUST_COMPILE, Graph, Node
+from dataclasses import dataclass
 
 MB = 10**6
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Speeds of a kind of device. Times are in seconds, for float32; only their ratios matter."""
+    """Times are in seconds, for float32; only their ratios matter."""
 
     name: str
     matrix_flop: float
@@ -25,7 +23,7 @@ class Profile:
     worth_splitting: float  # the size above which tiles can be faster than the whole tensor
     alignment: int  # matrix units want tiles that are multiples of this
     shortest_row: int  # a last axis shorter than this wastes vector instructions
-    fuses_reductions: bool  # whether an elementwise operand of a reduction is sure not to be stored
+    has_half_products: bool  # if not, a half-precision product copies its tensors to float32
     fuses_columns: bool  # whether one lookup for several columns is faster than one for each
 
 
@@ -43,7 +41,7 @@ CPU = Profile(
     worth_splitting=24 * MB,
     alignment=8,
     shortest_row=256,
-    fuses_reductions=False,
+    has_half_products=False,
     fuses_columns=False,
 )
 # For an H100. The matrix product is measured by scripts/measure_gpu.py, and the rest is from its data sheet.
@@ -61,30 +59,7 @@ GPU = Profile(
     worth_splitting=math.inf,
     alignment=128,
     shortest_row=0,
-    fuses_reductions=True,
+    has_half_products=True,
     fuses_columns=True,
 )
 PROFILES = {profile.name: profile for profile in (CPU, GPU)}
-
-
-@dataclass(frozen=True)
-class Target:
-    profile: Profile
-    is_compiled: bool
-
-    @property
-    def is_xla_on_cpu(self) -> bool:
-        return self.is_compiled and self.profile.name == "cpu"
-
-    @property
-    def is_xla_on_gpu(self) -> bool:
-        return self.is_compiled and self.profile.name == "gpu"
-
-    def inside(self, node: Node, subgraph: Graph) -> "Target":
-        """The target for a nested graph, which may be compiled although its caller is not."""
-        must_compile = node.attrs.get(MUST_COMPILE) or subgraph.attrs.get(MUST_COMPILE)
-        return replace(self, is_compiled=True) if must_compile and not self.is_compiled else self
-
-    def usable(self, limit: float) -> float:
-        """The part of a limit to plan with. The rest is for XLA's own schedule, or the allocator's waste."""
-        return limit * (0.85 if self.is_compiled else 0.7)

@@ -5,17 +5,19 @@ XLA's CPU compiler has a fast kernel for one layout, and converts others to it o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from tf_xopt.cost.work import forward_form_bytes
+from tf_xopt.backends.backend import Site
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import BOOL, INT32, TensorType
+from tf_xopt.rules import rule_for
 
 
-def with_forward_convolutions(tile: Graph, ceiling: float) -> Graph:
-    gradients = {node for node in tile.nodes if 0 < forward_form_bytes(node) <= ceiling}
+def with_forward_convolutions(tile: Graph, site: Site) -> Graph:
+    gradients = {node for node in tile.nodes if 0 < forward_form_bytes(node) <= site.largest_tensor}
     if not gradients:
         return tile
     rewriter = Rewriter(tile)
@@ -28,6 +30,25 @@ def with_forward_convolutions(tile: Graph, ceiling: float) -> Graph:
         return _image_gradient(rewriter, node, inputs[1], inputs[2])
 
     return rewriter.run(visit)
+
+
+def forward_form_bytes(node: Node) -> int:
+    """A bound on the padded operand of a convolution's gradient, written as a forward convolution.
+
+    It is zero for an op that has no such form.
+    """
+    if node.op not in ("Conv2DBackpropInput", "Conv2DBackpropFilter") or not rule_for(node):
+        return 0
+    is_for_kernel, attrs = "Filter" in node.op, node.attrs
+    image, kernel = (node.inputs[0], node.output) if is_for_kernel else (node.output, node.inputs[1])
+    if attrs["data_format"] != b"NHWC" or image.shape[3] != kernel.shape[2] or image.dtype.is_half:
+        return 0
+    sides = [
+        max(image.shape[axis], node.inputs[2].shape[axis] * attrs["strides"][axis])
+        + (kernel.shape[axis - 1] - 1) * attrs["dilations"][axis]
+        for axis in (1, 2)
+    ]
+    return image.shape[0] * math.prod(sides) * kernel.shape[2 if is_for_kernel else 3] * image.dtype.size
 
 
 def _kernel_gradient(builder: Builder, node: Node, image: Value, gradient: Value) -> Value:

@@ -14,26 +14,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from operator import or_
 
-from tf_xopt.cost.target import Target
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Node, Value
-from tf_xopt.rules import Kind, rule_for
-from tf_xopt.rules.softmax import DENSE_ENTROPY, SOFTMAXES, SPARSE_ENTROPY
+from tf_xopt.rules import Kind, rule_for, traits
 
-_POSITIONS = ("ArgMax", "ArgMin")
-_SELECTIONS = ("Max", "Min", "Any", "All")
-# XLA makes one reduction of each of these, as it does of the ops of kind REDUCTION.
-_SINGLE = frozenset([*_POSITIONS, "L2Loss", "BiasAddGrad"])
-_ROW_WISE = frozenset([*SOFTMAXES, DENSE_ENTROPY, SPARSE_ENTROPY])
 # What one block reduces: along the last axis, along another, and how many rows that share a result.
 _LONGEST_ROW, _LONGEST_COLUMN, _MOST_ROWS = 16384, 4096, 8
 _WARP = 32
-
-
-def is_one_reduction(node: Node) -> bool:
-    """Whether the op reads each element of its operand once, so that the operand can be fused into it."""
-    rule = rule_for(node)
-    return rule is not None and (rule.kind is Kind.REDUCTION or node.op in _SINGLE)
 
 
 def reduced_operand(node: Node) -> Value | None:
@@ -44,16 +31,16 @@ def reduced_operand(node: Node) -> Value | None:
     if rule.kind is Kind.CONTRACTION:
         largest = max(node.inputs, key=lambda value: value.size)
         return largest if rule.flops <= 2 * largest.size else None
-    return node.inputs[0] if is_one_reduction(node) or node.op in _ROW_WISE else None
+    return node.inputs[0] if node.op in traits.REDUCES or node.op in traits.NORMALISES_ROWS else None
 
 
-def partial_bytes(node: Node, target: Target, tile: Sequence[int] | None = None) -> int:
+def partial_bytes(node: Node, tile: Sequence[int] | None = None) -> int:
     """What the op stores between its kernels, on its whole operand or on a tile of this shape.
 
     The number of pieces jumps about with the divisors of a length. Where the tile cuts a reduced axis, or
     a size is unknown, this is a bound that only grows with the length.
     """
-    x = reduced_operand(node) if target.is_xla_on_gpu else None
+    x = reduced_operand(node)
     rule = rule_for(node)
     if x is None or rule is None:
         return 0
@@ -73,13 +60,13 @@ def partial_bytes(node: Node, target: Target, tile: Sequence[int] | None = None)
     return _elements(runs, is_exact) * _element_bytes(node, x)
 
 
-def sibling_bytes(nodes: Sequence[Node], target: Target) -> dict[Node, int]:
+def sibling_bytes(nodes: Sequence[Node]) -> dict[Node, int]:
     """For each reduction, the partial results of others that may be stored at the same time.
 
     XLA runs reductions of one shape in a single kernel, unless one waits for another. They are put into
     chains in which each waits for the one before, so that at most one of every chain can be in a kernel.
     """
-    sizes = {node: size for node in nodes if (size := partial_bytes(node, target))}
+    sizes = {node: size for node in nodes if (size := partial_bytes(node))}
     if len(sizes) < 2:
         return {}
     bits = {node: 1 << place for place, node in enumerate(sizes)}
@@ -103,9 +90,9 @@ def sibling_bytes(nodes: Sequence[Node], target: Target) -> dict[Node, int]:
 
 
 def _element_bytes(node: Node, x: Value) -> int:
-    if node.op in _SELECTIONS:
+    if node.op in traits.SELECTS:
         return x.dtype.size
-    position = (4 if max(x.shape) < 2**31 else 8) if node.op in _POSITIONS else 0
+    position = (4 if max(x.shape) < 2**31 else 8) if node.op in traits.FINDS_POSITION else 0
     return max(4, x.dtype.size) + position  # narrow types are accumulated in 32 bits
 
 

@@ -7,28 +7,26 @@ too large.
 
 from __future__ import annotations
 
-from tf_xopt.cost.partials import partial_bytes, reduced_operand
-from tf_xopt.cost.storage import behind_aliases
+from tf_xopt.backends.backend import Rewrote
+from tf_xopt.backends.profiles import Profile
+from tf_xopt.backends.xla_gpu.partials import partial_bytes, reduced_operand
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.passes.context import Context
 from tf_xopt.rules import Kind, kind_of, rule_for
+from tf_xopt.rules.traits import behind_aliases
 
 # Partial results below this share of the limit are not worth tiling a stored operand for.
 _LEAST_SHARE = 1 / 8
 
 
-def as_sums(graph: Graph, context: Context) -> Graph:
-    profile = context.target.profile
-    if not (profile.fuses_reductions and context.target.is_compiled):
-        return graph
+def as_sums(graph: Graph, profile: Profile, limit: float, rewrote: Rewrote) -> Graph:
     products = {node for node in graph.nodes if _gains(node, profile.parallel_size)}
     # Loops form around values that can be made in tiles. An alias is one, where its operand is not.
     aliased = {
         node: x
         for node in graph.nodes
-        if partial_bytes(node, context.target) > _LEAST_SHARE * context.limit
+        if partial_bytes(node) > _LEAST_SHARE * limit
         and (x := reduced_operand(node))
         and kind_of(x.node) is None
     }
@@ -43,7 +41,7 @@ def as_sums(graph: Graph, context: Context) -> Graph:
             return rewriter.copy(node, [*inputs[:position], alias, *inputs[position + 1 :]])
         if node not in products:
             return None
-        context.rewrote(f"spelled out {node.output.describe()}, so that XLA can fuse it", node)
+        rewrote(f"spelled out {node.output.describe()}, so that XLA can fuse it", node)
         return _spelled_out(rewriter, node, inputs)
 
     return rewriter.run(visit)

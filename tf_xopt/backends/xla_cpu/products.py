@@ -7,21 +7,21 @@ for real, behind a barrier which keeps XLA from folding the transposes back into
 
 from __future__ import annotations
 
-from tf_xopt.cost.storage import sums_along_rows
+from tf_xopt.backends.backend import Site
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.passes.context import Context
 from tf_xopt.rules import Kind, rule_for
+from tf_xopt.rules.contractions import sums_along_rows
 from tf_xopt.rules.rule import Label
 
 _LEAST_FLOPS = 10**7
 _LEAST_SIDE = 8
 
 
-def with_fast_products(graph: Graph, context: Context) -> Graph:
+def with_fast_products(graph: Graph, site: Site) -> Graph:
     slow = {node for node in graph.nodes if _is_slow(node)}
-    if not slow or not context.target.is_xla_on_cpu:
+    if not slow:
         return graph
     rewriter = Rewriter(graph)
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 
+from tf_xopt.backends.backend import Site
 from tf_xopt.graph.extents import Extent
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import FLOAT32, INT32, DType, TensorType
-from tf_xopt.passes.context import Context
 from tf_xopt.rules import rule_for
 
 _LEAST_GROUP = 16
@@ -22,9 +22,7 @@ _LEAST_ELEMENTS = 2**16
 _MOST_GROUPS = 2**24  # their numbers are sorted as float32, the one type with a fast kernel
 
 
-def in_two_levels(graph: Graph, context: Context) -> Graph:
-    if not context.target.is_xla_on_cpu:
-        return graph
+def with_two_level_top_k(graph: Graph, site: Site) -> Graph:
     groups = {node: group for node in graph.nodes if (group := _group_size(node))}
     if not groups:
         return graph
@@ -33,9 +31,7 @@ def in_two_levels(graph: Graph, context: Context) -> Graph:
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         if node not in groups:
             return None
-        context.rewrote(
-            f"selected from {inputs[0].describe()} by the maxima of groups of {groups[node]}", node
-        )
+        site.rewrote(f"selected from {inputs[0].describe()} by the maxima of groups of {groups[node]}", node)
         x, k = inputs[0], node.output.shape[-1]
         values, positions = _select(
             rewriter, rewriter.reshape(x, (x.size // x.shape[-1], x.shape[-1])), k, groups[node]

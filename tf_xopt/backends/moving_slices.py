@@ -6,13 +6,13 @@ argument that those read would become a constant, and each new value would compi
 
 from __future__ import annotations
 
+from tf_xopt.backends.backend import Lowering, Place, Site
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.passes.context import Context
 
 
-def with_dynamic_slices(graph: Graph, context: Context) -> Graph:
-    if not context.target.is_compiled or not any(map(_is_moving, graph.nodes)):
+def _with_dynamic_slices(graph: Graph, site: Site) -> Graph:
+    if not any(map(_is_moving, graph.nodes)):
         return graph
     rewriter = Rewriter(graph)
 
@@ -20,6 +20,9 @@ def with_dynamic_slices(graph: Graph, context: Context) -> Graph:
         return rewriter.add("XlaDynamicSlice", inputs, [node.output.type]) if _is_moving(node) else None
 
     return rewriter.run(visit)
+
+
+DYNAMIC_SLICES = Lowering(_with_dynamic_slices, Place.TRIP)
 
 
 def _is_moving(node: Node) -> bool:

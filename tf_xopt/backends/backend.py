@@ -1,0 +1,258 @@
+"""What a back end stores, how long it takes, how it runs a loop, and which forms of an op suit it."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from tf_xopt.backends.profiles import Profile
+from tf_xopt.graph.ir import MUST_COMPILE, Graph, Node, Value, invariant_operands
+from tf_xopt.graph.ops import Builder
+from tf_xopt.rules import Kind, rule_for, traits
+from tf_xopt.rules.contractions import copied_operands, is_of_matrices
+from tf_xopt.rules.neural import CONVOLUTIONS
+
+# Values that take no memory, each with the operands that it keeps alive instead.
+Views = dict[Value, Sequence[Value]]
+# Tells the report what was done to a node.
+Rewrote = Callable[[str, Node], None]
+
+_PACKING_BYTES = 2 * 10**6
+
+
+class Place(enum.IntEnum):
+    """Where a graph stands among the generated loops."""
+
+    NO_LOOPS = 0  # the program has none
+    OUTSIDE = 1
+    TRIP = 2  # it computes one tile, once
+    BODY = 3  # it computes a tile on every trip of a loop
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a lowering may know besides the graph."""
+
+    place: Place
+    rewrote: Rewrote
+    largest_tensor: float = math.inf  # the user's ceiling, in bytes
+    is_turned: bool = True  # whether the plan has narrow tiles turned on their side
+
+
+class Lowering(NamedTuple):
+    """Rewrites one graph, but none nested in it, into a form that suits the back end."""
+
+    rewrite: Callable[[Graph, Site], Graph]
+    place: Place  # it applies here and further in
+    takes_memory: bool = False  # if so, it is kept only where the result still fits
+
+
+class Collector(abc.ABC):
+    """Puts together what the trips of a loop give, by way of the loop's state."""
+
+    @abc.abstractmethod
+    def start(self, builder: Builder, zero: Value, first: Sequence[Value] | None) -> list[Value]:
+        """The state before the loop. `first` is what the remainder gave, if there is one."""
+
+    @abc.abstractmethod
+    def step(
+        self, builder: Builder, state: list[Value], new: list[Value], trip: Value, unit: Value
+    ) -> list[Value]:
+        """The state after the trip of this number, whose tile starts at `unit`."""
+
+    @abc.abstractmethod
+    def finish(self, builder: Builder, state: list[Value]) -> list[Value]:
+        """The whole results."""
+
+
+class Tiled(NamedTuple):
+    """A result that a loop makes a tile at a time."""
+
+    value: Value
+    axis: int
+    stride: int  # positions on that axis for each of the loop's units
+    trips: int
+    has_remainder: bool
+
+
+@dataclass(frozen=True)
+class Backend(abc.ABC):
+    profile: Profile
+
+    is_compiled: ClassVar[bool]
+    usable_share: ClassVar[float]  # of a memory limit; the rest is a margin for what the model misses
+    # Whether it starts an op as soon as it can, and no later. If not, any order may come about.
+    has_predictable_order: ClassVar[bool]
+    # Whether an elementwise operand of a reduction is sure to be computed on the fly.
+    fuses_reductions: ClassVar[bool] = False
+    # A nested loop is tried inside tiles of this many units, enough for an efficient matrix product.
+    outer_tiles: ClassVar[tuple[int, ...]] = (256,)
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """As in the table of scratch space."""
+
+    @abc.abstractmethod
+    def compiled(self) -> Backend:
+        """XLA on the same device."""
+
+    def inside(self, node: Node, subgraph: Graph) -> Backend:
+        """The back end of a nested graph, which may be compiled although its caller is not."""
+        return self.compiled() if node.attrs.get(MUST_COMPILE) or subgraph.attrs.get(MUST_COMPILE) else self
+
+    def usable(self, limit: float) -> float:
+        """The part of a limit to plan with."""
+        return limit * self.usable_share
+
+    # Storage.
+
+    def views(self, nodes: Sequence[Node], outputs: Collection[Value]) -> Views:
+        """If only these nodes run, in this order, and `outputs` must be stored."""
+        found: Views = {}
+        for node in nodes:
+            if node.op in traits.ALIAS:
+                found.update((result, (x,)) for result, x in zip(node.outputs, node.inputs))
+            elif node.op in traits.LOOP and node.subgraphs:
+                found.update((node.outputs[i], (node.inputs[i],)) for i in invariant_operands(node))
+        return found
+
+    def never_overwritten(self, nodes: Sequence[Node]) -> set[Value]:
+        """Values that share their buffer with no operand or result of an elementwise op."""
+        return set()
+
+    def grows_in_place(self, node: Node) -> bool:
+        """Whether a result that is returned is written straight into the caller's buffer, from the start."""
+        return False
+
+    def awaited(self, node: Node) -> list[Node]:
+        """The nodes that must finish before this one starts."""
+        return node.predecessors
+
+    def concurrent_trips(self, node: Node) -> int:
+        return 1
+
+    def separate_memories(self, graph: Graph) -> set[str]:
+        """The devices of replicas, each of which has the limit to itself."""
+        return set()
+
+    # Scratch space.
+
+    def scratch_bytes(self, node: Node) -> int:
+        """Working memory that an op needs while it runs, beyond its operands and results."""
+        if scratch := traits.SCRATCH.get(node.op):
+            return scratch.copies_on.get(self.name, scratch.copies) * scratch.unit(node)
+        if node.op in CONVOLUTIONS:
+            return self.convolution_bytes(node)
+        rule = rule_for(node)
+        if rule is None or rule.kind is not Kind.CONTRACTION:
+            return 0
+        total = min(traits.all_operands(node), _PACKING_BYTES) // 2 * is_of_matrices(node)
+        if node.output.dtype.is_half and not self.profile.has_half_products:
+            total += 2 * (traits.all_operands(node) + node.output.nbytes)
+        return total + sum(value.nbytes for value in copied_operands(node))
+
+    def convolution_bytes(self, node: Node) -> int:
+        return traits.largest_tensor(node)
+
+    def library_bytes(self, node: Node) -> int:
+        """What libraries allocate for an op on their own. It stays resident, so it adds to the peak."""
+        return 0
+
+    def staged_operand(self, node: Node) -> Value | None:
+        """The operand that the op reduces in stages if it is long, storing partial results between them."""
+        return None
+
+    def partial_bytes(self, node: Node, tile: Sequence[int] | None = None) -> int:
+        """Those partial results, for the whole operand or a tile of this shape. They count as scratch."""
+        return 0
+
+    def sibling_bytes(self, nodes: Sequence[Node]) -> dict[Node, int]:
+        """For each op, the scratch space of others that may run in the same kernel."""
+        return {}
+
+    def lowered_bytes(self, node: Node) -> int:
+        """The largest tensor that lowering must add to the op in a trip."""
+        return 0
+
+    def churn_bytes(self, size: float, trips: int) -> int:
+        """What the allocator wastes when a loop makes a tensor of this size on every trip."""
+        return 0
+
+    def churn_ceiling(self, tile_bytes: float, trips: int, most_waste: float) -> float:
+        """A size of tile at which that waste is bearable, or infinity if it is at this one."""
+        return math.inf
+
+    # Time.
+
+    @property
+    def launch_seconds(self) -> float:
+        return self.profile.launch
+
+    @property
+    def nested_launch_seconds(self) -> float:
+        """For each launch in a nested loop, beyond the overhead that any nesting is charged."""
+        return 0
+
+    @property
+    def page_fault_seconds(self) -> float:
+        """The part of the time to write a byte that a loop pays on its first trip alone."""
+        return 0
+
+    def arithmetic_seconds(self, node: Node) -> float:
+        rule, profile = rule_for(node), self.profile
+        if rule is None:
+            return 0
+        width = max(1, node.inputs[0].dtype.size / 4) if node.inputs else 1
+        if rule.kind is Kind.CONTRACTION:
+            return rule.flops * profile.matrix_flop * width
+        if node.op in traits.MATRIX_KERNEL:
+            return rule.flops * profile.matrix_flop * width * 3
+        return rule.flops * rule.effort * profile.elementwise_flop * width
+
+    def slowdown_in_loop(self, node: Node) -> float:
+        return 1
+
+    def slowdown_of_tile(self, tile_bytes: float) -> float:
+        """For a trip whose largest tensor has this size."""
+        return 1
+
+    # Loops and order.
+
+    @abc.abstractmethod
+    def collector(self, result: Tiled) -> Collector: ...
+
+    @abc.abstractmethod
+    def collection_copies(self, axis: int) -> tuple[int, int]:
+        """How often the collector copies each tile, and then the whole result, if cut on this axis."""
+
+    @abc.abstractmethod
+    def zero_after(self, builder: Builder, loop: Node | None) -> Value:
+        """The integer from which a loop counts. It keeps the loop from running beside the one before."""
+
+    @abc.abstractmethod
+    def held(self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]) -> Node:
+        """Copies a node so that it waits for the earlier ones, as far as that can be done."""
+
+    def holding_bytes(self, node: Node) -> int | None:
+        """The memory that making the node wait takes, or None if it cannot be made to."""
+        return 0
+
+    # Lowering.
+
+    @property
+    @abc.abstractmethod
+    def lowerings(self) -> Sequence[Lowering]:
+        """In the order in which they apply."""
+
+    def before_planning(self, graph: Graph, limit: float, rewrote: Rewrote) -> Graph:
+        """The forms that decide whether a graph needs loops at all."""
+        return graph
+
+    def before_export(self, graph: Graph, is_stored: bool) -> Graph:
+        """Last changes that take no memory. A stored graph may be run by any version of TensorFlow."""
+        return graph

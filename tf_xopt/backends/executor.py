@@ -1,0 +1,134 @@
+"""TensorFlow's ordinary executor, which runs one kernel for each op, as soon as a thread is free."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tf_xopt.backends import layouts
+from tf_xopt.backends.backend import Backend, Collector, Lowering, Tiled
+from tf_xopt.backends.xla_cpu import XlaCpu
+from tf_xopt.backends.xla_gpu import XlaGpu
+from tf_xopt.graph.devices import replica_devices
+from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value
+from tf_xopt.graph.ops import Builder, with_dim
+from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
+from tf_xopt.rules import traits
+from tf_xopt.rules.neural import IMAGE_GRADIENTS, KERNEL_GRADIENTS
+
+_PATCH_BYTES = 30 * 2**20  # how many bytes of image patches it lays out at a time
+# glibc cannot fit an aligned block into the hole that an equal one left, so blocks between these sizes pin
+# one hole after another. It maps larger ones afresh, and with smaller ones the waste does not show.
+_LEAST_CHURNED, _MOST_CHURNED, _MOST_HOLES = 2**17, 2**25, 32
+
+
+class Executor(Backend):
+    is_compiled = False
+    usable_share = 0.7
+    has_predictable_order = False
+
+    @property
+    def name(self) -> str:
+        return f"executor_{self.profile.name}"
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return self.profile.name == "cpu"
+
+    def compiled(self) -> Backend:
+        return (XlaCpu if self._is_on_cpu else XlaGpu)(self.profile)
+
+    def concurrent_trips(self, node: Node) -> int:
+        return node.attrs.get("parallel_iterations", 1)
+
+    def separate_memories(self, graph: Graph) -> set[str]:
+        return replica_devices(graph)
+
+    def convolution_bytes(self, node: Node) -> int:
+        least, is_for_kernel = traits.largest_tensor(node), node.op in KERNEL_GRADIENTS
+        is_gradient = is_for_kernel or node.op in IMAGE_GRADIENTS
+        if not is_gradient or not self._is_on_cpu or node.op.startswith("Depthwise"):
+            return least
+        kernel, gradient = node.output if is_for_kernel else node.inputs[1], node.inputs[2]
+        if not (kernel.is_static and gradient.is_static and gradient.size):
+            return least
+        patches = gradient.nbytes * kernel.size // kernel.shape[-1] ** 2
+        of_one_image = patches // gradient.shape[0]
+        return max(
+            least, min(patches, max(_PATCH_BYTES, 2 * of_one_image)) if is_for_kernel else of_one_image
+        )
+
+    def churn_bytes(self, size: float, trips: int) -> int:
+        is_wasteful = self._is_on_cpu and _LEAST_CHURNED < size < _MOST_CHURNED
+        return int(min(trips, _MOST_HOLES) * size) if is_wasteful else 0
+
+    def churn_ceiling(self, tile_bytes: float, trips: int, most_waste: float) -> float:
+        waste = self.churn_bytes(tile_bytes, trips)
+        return max(tile_bytes * most_waste / waste, _LEAST_CHURNED) if waste > most_waste else math.inf
+
+    @property
+    def launch_seconds(self) -> float:
+        return 10e-6
+
+    def collector(self, result: Tiled) -> Collector:
+        return _Listed(result)
+
+    def collection_copies(self, axis: int) -> tuple[int, int]:
+        return (1, 2) if axis else (0, 1)
+
+    def zero_after(self, builder: Builder, loop: Node | None) -> Value:
+        """Control edges do that here, and the schedule pass adds them."""
+        return builder.ints(0)
+
+    def held(self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]) -> Node:
+        builder.controls = tuple(dict.fromkeys((*builder.controls, *earlier)))
+        one_at_a_time = {**node.attrs, "parallel_iterations": 1} if node.op in WHILE_OPS else None
+        return builder.copy(node, inputs, one_at_a_time)
+
+    @property
+    def lowerings(self) -> Sequence[Lowering]:
+        return [layouts.long_rows(self.profile)]
+
+    def before_export(self, graph: Graph, is_stored: bool) -> Graph:
+        """The graph may call compiled parts."""
+        return self.compiled().before_export(graph, is_stored)
+
+
+class _Listed(Collector):
+    """A write would copy the whole result, so the tiles go in a list, and are joined at the end."""
+
+    def __init__(self, result: Tiled) -> None:
+        value, axis, trips = result.value, result.axis, result.trips
+        self._value, self._axis = value, axis
+        self._skipped = int(result.has_remainder)
+        self._length = (
+            derived(trips + 1, "AddV2", trips, 1) if isinstance(trips, Extent) else trips + self._skipped
+        )
+        shape = (value.shape[axis], *value.shape[:axis], *value.shape[axis + 1 :])
+        self._joined = TensorType(value.dtype, shape)
+        self._list = TensorType(VARIANT, (), self._joined)
+
+    def start(self, builder: Builder, zero: Value, first: Sequence[Value] | None) -> list[Value]:
+        inputs = [builder.ints(-1), builder.ints(self._length)]
+        attrs = {"element_dtype": self._value.dtype, "shape_type": INT32}
+        empty = builder.append("TensorListReserve", inputs, attrs, [self._list])
+        return [self._set(builder, empty.output, builder.ints(0), first[0]) if first else empty.output]
+
+    def step(
+        self, builder: Builder, state: list[Value], new: list[Value], trip: Value, unit: Value
+    ) -> list[Value]:
+        return [self._set(builder, state[0], builder.plus(trip, self._skipped), new[0])]
+
+    def finish(self, builder: Builder, state: list[Value]) -> list[Value]:
+        shape = self._joined.shape or ()
+        inputs = [state[0], builder.ints(with_dim(shape, 0, -1)), builder.constant([], INT64)]
+        types = [self._joined, TensorType(INT64, (self._length,))]
+        joined = builder.add("TensorListConcatV2", inputs, types, element_dtype=self._value.dtype).output
+        # The op's shape function does not know the length.
+        shaped = builder.add("Reshape", [joined, builder.ints(shape)], [self._joined]).output
+        return [builder.move_axis(shaped, 0, self._axis)]
+
+    def _set(self, builder: Builder, items: Value, index: Value, tile: Value) -> Value:
+        inputs = [items, index, builder.move_axis(tile, self._axis, 0)]
+        return builder.add("TensorListSetItem", inputs, [self._list]).output

@@ -1,0 +1,169 @@
+"""What XLA does on any device: it fuses elementwise ops, and keeps no order but that of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tf_xopt.backends.backend import Backend, Collector, Tiled, Views
+from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.ir import Node, Value, invariant_operands
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.types import INT32, VARIANT
+from tf_xopt.rules import Kind, kind_of, rule_for, traits
+
+
+class Xla(Backend):
+    is_compiled = True
+    usable_share = 0.85
+    has_predictable_order = True
+
+    @property
+    def name(self) -> str:
+        return f"xla_{self.profile.name}"
+
+    def compiled(self) -> Backend:
+        return self
+
+    def views(self, nodes: Sequence[Node], outputs: Collection[Value]) -> Views:
+        """Also the values that are fused into the ops that read them."""
+        found = super().views(nodes, outputs)
+        is_fusible: dict[Value, bool] = {}  # whether every reader can compute the value on the fly
+        readers: dict[Value, int] = {}
+        kernels: dict[Value, Node | None] = {}  # the op that all of its readers are fused into, if any
+        for node in reversed(nodes):
+            if not node.inputs:
+                continue
+            op, kind = node.op, kind_of(node)
+            fuses_operands, count, least_size = False, 1, 0
+            kernel: Node | None = node
+            if not node.outputs or self.blocks_fusion(op):
+                pass
+            elif op in traits.ALIAS:
+                result = node.output
+                fuses_operands = is_fusible.get(result, False) and result not in outputs
+                count, kernel, least_size = readers.get(result, 1), kernels.get(result), result.size
+            elif kind is Kind.ELEMENTWISE or kind is Kind.BROADCAST:
+                result, fuses_operands, least_size = node.output, True, node.output.size
+                if is_fusible.get(result) and result not in outputs:
+                    is_computed_once = readers[result] == 1 or (self.fuses_reductions and kernels[result])
+                    if is_computed_once or kind is Kind.BROADCAST:
+                        found[result] = node.inputs
+                        count, kernel = readers[result], kernels[result]
+            elif kind and op in traits.REDUCES:
+                fuses_operands = self.fuses_reductions
+            elif op == "Range" and is_fusible.get(node.output) and node.output not in outputs:
+                found[node.output] = ()
+            for x in dict.fromkeys(node.inputs):
+                # A smaller operand would be computed again for each element that it is broadcast to.
+                is_fusible[x] = fuses_operands and is_fusible.get(x, True) and x.size >= least_size
+                readers[x] = readers.get(x, 0) + count
+                kernels[x] = kernel if kernels.get(x, kernel) is kernel else None
+        return found
+
+    def blocks_fusion(self, op: str) -> bool:
+        return op in traits.BARRIER
+
+    def never_overwritten(self, nodes: Sequence[Node]) -> set[Value]:
+        """Those whose buffer a loop, a branch or an update shares."""
+        found: set[Value] = set()
+        for node in nodes:
+            if node.op in traits.LOOP:
+                fixed = invariant_operands(node) if node.subgraphs else ()
+                found.update(x for i, x in enumerate(node.inputs[: len(node.outputs)]) if i not in fixed)
+            elif node.op in traits.UPDATE:
+                found.add(node.inputs[0])
+            elif not node.subgraphs:
+                continue
+            found.update(node.outputs)
+        return found
+
+    def grows_in_place(self, node: Node) -> bool:
+        return node.op in traits.LOOP or (node.op in traits.UPDATE and node.output.dtype != VARIANT)
+
+    def awaited(self, node: Node) -> list[Node]:
+        """XLA drops control edges."""
+        return [x.node for x in node.inputs]
+
+    @property
+    def page_fault_seconds(self) -> float:
+        """Every trip gets the same buffers."""
+        return self.profile.fresh_byte - self.profile.streamed_byte
+
+    def collector(self, result: Tiled) -> Collector:
+        return _InPlace(result)
+
+    def collection_copies(self, axis: int) -> tuple[int, int]:
+        return 0, 0
+
+    def zero_after(self, builder: Builder, loop: Node | None) -> Value:
+        signals = _signal(loop) if loop else []
+        return _opaque_zero(builder, signals) if signals else builder.ints(0)
+
+    def held(self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]) -> Node:
+        """One operand goes through a select, whose condition comes from the earlier nodes' results."""
+        signals = [value for other in earlier for value in _signal(other)]
+        if signals and (operand := _operand_to_gate(inputs)):
+            gated = builder.select(builder.map("Equal", _opaque_zero(builder, signals), 0), operand, 0)
+            inputs = [gated if value is operand else value for value in inputs]
+        return builder.copy(node, inputs)
+
+    def holding_bytes(self, node: Node) -> int | None:
+        operand, rule = _operand_to_gate(node.inputs), rule_for(node)
+        if operand is None:
+            return None
+        is_fused = rule and rule.kind is Kind.ELEMENTWISE and operand.size == node.output.size
+        return 0 if is_fused else operand.nbytes
+
+
+def _operand_to_gate(inputs: Sequence[Value]) -> Value | None:
+    """The smallest. An integer one may be a shape, which XLA must know when it compiles."""
+    operands = (value for value in inputs if _is_data(value) and value.dtype.is_inexact)
+    return min(operands, key=lambda value: value.nbytes, default=None)
+
+
+def _is_data(value: Value) -> bool:
+    return value.is_static and value.dtype.is_plain and value.nbytes > 0 and value.contents is None
+
+
+def _signal(node: Node) -> list[Value]:
+    """The smallest result that cannot be had without running the node, if there is one."""
+    results = list(filter(_is_data, node.outputs))
+    if node.op in traits.LOOP and node.subgraphs:
+        unchanged = invariant_operands(node)
+        results = [value for value in results if value.index and value.index not in unchanged]
+        # XLA can work out where a counter ends.
+        results = [value for value in results if value.rank or value.dtype != INT32] or results
+    return sorted(results, key=lambda value: value.nbytes)[:1]
+
+
+def _opaque_zero(builder: Builder, values: Sequence[Value]) -> Value:
+    """An int32 zero that XLA cannot know until these values have been computed."""
+    flags = []
+    for value in values:
+        corner = [derived(1, "Minimum", n, 1) if isinstance(n, Extent) else 1 for n in value.shape]
+        flag = builder.cast(builder.map("Equal", builder.slice(value, [0] * value.rank, corner), 0), INT32)
+        flags.append(
+            builder.reshape(flag, ()) if flag.size == 1 else builder.reduce("Sum", flag, range(flag.rank))
+        )
+    return builder.map("Minimum", builder.fold("Minimum", flags), 0)
+
+
+class _InPlace(Collector):
+    """Tiles are written into the result."""
+
+    def __init__(self, result: Tiled) -> None:
+        self._result = result
+
+    def start(self, builder: Builder, zero: Value, first: Sequence[Value] | None) -> list[Value]:
+        blank = [builder.zeros_from(zero, self._result.value.type)]
+        return self.step(builder, blank, list(first), zero, zero) if first else blank
+
+    def step(
+        self, builder: Builder, state: list[Value], new: list[Value], trip: Value, unit: Value
+    ) -> list[Value]:
+        value, start = self._result.value, builder.times(unit, self._result.stride)
+        corner = builder.vector([start if axis == self._result.axis else 0 for axis in range(value.rank)])
+        return [builder.add("XlaDynamicUpdateSlice", [state[0], new[0], corner], [value.type]).output]
+
+    def finish(self, builder: Builder, state: list[Value]) -> list[Value]:
+        return state

@@ -1,0 +1,74 @@
+"""XLA on a CPU. It hands products and reductions to libraries, which allocate beside its own buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tf_xopt.backends import barriers, layouts
+from tf_xopt.backends.backend import Lowering, Place
+from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
+from tf_xopt.backends.xla import Xla
+from tf_xopt.backends.xla_cpu.convolutions import forward_form_bytes, with_forward_convolutions
+from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
+from tf_xopt.backends.xla_cpu.folding import with_folded_products
+from tf_xopt.backends.xla_cpu.products import with_fast_products
+from tf_xopt.backends.xla_cpu.selection import with_two_level_top_k
+from tf_xopt.graph.ir import Graph, Node
+from tf_xopt.rules import Kind, kind_of, rule_for, traits
+from tf_xopt.rules.contractions import is_of_matrices, sums_along_rows
+from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS
+
+_PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
+# A larger tile that has two readers is stored, where a smaller one would be fused into both.
+_MOST_SHARED_BYTES, _UNFUSED_SLOWDOWN = 2**26, 1.2
+
+
+class XlaCpu(Xla):
+    def convolution_bytes(self, node: Node) -> int:
+        """For a kernel's gradient it moves the batch of both operands last, and then pads one."""
+        moved = node.inputs[0].nbytes + 2 * node.inputs[2].nbytes if node.op in KERNEL_GRADIENTS else 0
+        return max(traits.largest_tensor(node), moved)
+
+    def library_bytes(self, node: Node) -> int:
+        rule = rule_for(node)
+        if rule is None or not node.inputs or not node.inputs[0].dtype.is_inexact:
+            return 0
+        if rule.kind is Kind.CONTRACTION:
+            if not is_of_matrices(node) or sums_along_rows(node, 0):
+                return 0
+            share = min(1, _PACKED_DEPTH * 2 * node.output.size / rule.flops)
+            return int(share * traits.all_operands(node))
+        if rule.kind is not Kind.REDUCTION and node.op not in traits.NORMALISES_ROWS:
+            return 0
+        # A reduction takes in the ops before it, and stores some of their results.
+        maker = kind_of(traits.behind_aliases(node.inputs[0]).node)
+        return 3 * node.inputs[0].nbytes // 2 if maker in (Kind.ELEMENTWISE, Kind.CONTRACTION) else 0
+
+    def lowered_bytes(self, node: Node) -> int:
+        return forward_form_bytes(node)
+
+    def slowdown_in_loop(self, node: Node) -> float:
+        """In a loop, the only fast convolution is a forward one with channels last."""
+        if node.op not in CONVOLUTIONS or forward_form_bytes(node):
+            return 1
+        is_gradient = node.op in IMAGE_GRADIENTS or node.op in KERNEL_GRADIENTS
+        return 30 if is_gradient or node.attrs["data_format"].startswith(b"NC") else 1
+
+    def slowdown_of_tile(self, tile_bytes: float) -> float:
+        return _UNFUSED_SLOWDOWN if tile_bytes > _MOST_SHARED_BYTES else 1
+
+    @property
+    def lowerings(self) -> Sequence[Lowering]:
+        return [
+            layouts.long_rows(self.profile),
+            Lowering(with_forward_convolutions, Place.TRIP),
+            Lowering(with_two_level_top_k, Place.NO_LOOPS, takes_memory=True),
+            Lowering(with_fast_products, Place.OUTSIDE, takes_memory=True),
+            Lowering(with_folded_products, Place.BODY),
+            Lowering(with_fenced_reductions, Place.BODY),
+            DYNAMIC_SLICES,
+        ]
+
+    def before_export(self, graph: Graph, is_stored: bool) -> Graph:
+        is_safe = barriers.CPU_FUSION_OBEYS_BARRIERS and not is_stored
+        return graph if is_safe else barriers.with_divided_subjects(graph)

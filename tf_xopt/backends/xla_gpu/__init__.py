@@ -1,0 +1,43 @@
+"""XLA on a GPU. It fuses an operand into its reduction, and every kernel that it launches is dear."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tf_xopt.backends.backend import Lowering, Rewrote
+from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
+from tf_xopt.backends.xla import Xla
+from tf_xopt.backends.xla_gpu import partials, vector_products
+from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.rules import traits
+
+
+class XlaGpu(Xla):
+    fuses_reductions = True
+    outer_tiles = (256, 4096)  # a fused tile needs the longer to outlast its launches
+
+    def blocks_fusion(self, op: str) -> bool:
+        return op in traits.BARRIER or op in traits.ITERATES
+
+    def scratch_bytes(self, node: Node) -> int:
+        return super().scratch_bytes(node) + partials.partial_bytes(node)
+
+    def staged_operand(self, node: Node) -> Value | None:
+        return partials.reduced_operand(node)
+
+    def partial_bytes(self, node: Node, tile: Sequence[int] | None = None) -> int:
+        return partials.partial_bytes(node, tile)
+
+    def sibling_bytes(self, nodes: Sequence[Node]) -> dict[Node, int]:
+        return partials.sibling_bytes(nodes)
+
+    @property
+    def nested_launch_seconds(self) -> float:
+        return self.launch_seconds
+
+    @property
+    def lowerings(self) -> Sequence[Lowering]:
+        return [DYNAMIC_SLICES]
+
+    def before_planning(self, graph: Graph, limit: float, rewrote: Rewrote) -> Graph:
+        return vector_products.as_sums(graph, self.profile, limit, rewrote)

@@ -1,0 +1,25 @@
+"""Traits of ops that have no rule, and so always run on whole tensors."""
+
+from tf_xopt.graph.ir import EXTENTS, PARAMETER, WHILE_OPS
+from tf_xopt.rules import traits
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+SPARSE_SEGMENT_OPS = tuple(
+    f"SparseSegment{how}{form}" for how in ("Sum", "Mean", "SqrtN") for form in ("", "WithNumSegments")
+)
+
+traits.GIVEN.declare([PARAMETER, EXTENTS, *PLACEHOLDERS, "Const", "ReadVariableOp", "VariableV2"])
+traits.ALIAS.declare("EnsureShape IdentityN CheckNumerics XlaOptimizationBarrier")
+traits.BARRIER.declare("XlaOptimizationBarrier")
+traits.UPDATE.declare("XlaDynamicUpdateSlice TensorListSetItem TensorListPushBack TensorListPopBack")
+traits.LOOP.declare(WHILE_OPS)
+traits.WRITES_VARIABLE.declare("AssignVariableOp")
+traits.READS_SHAPE.declare("Shape ShapeN Size Rank")
+traits.STEERS_GRADIENT.declare("IdentityN")
+traits.DATA_OPERANDS.update(
+    dict.fromkeys(["LookupTableFindV2", *SPARSE_SEGMENT_OPS], 3),
+    SparseReshape=1,
+    ResourceGather=2,
+    SparseFillEmptyRows=2,
+)
+traits.needs_scratch("FFT3D IFFT3D RFFT3D IRFFT3D FFTND IFFTND RFFTND IRFFTND", traits.largest_tensor, 1)
