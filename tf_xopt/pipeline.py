@@ -20,15 +20,18 @@ from tf_xopt.passes import PIPELINE, bind_sizes, partition
 from tf_xopt.passes.context import Context, Note, Tuner
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
-from tf_xopt.passes.split.notes import COMPARED_WITH_ITSELF
+from tf_xopt.passes.split.plan.plan import Plan
+from tf_xopt.passes.split.plan.smallest_limit import smallest_limit
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import dump, picture
-from tf_xopt.report import refusal as limits
+from tf_xopt.report.refusal import describe_excess
 from tf_xopt.report.summary import FORMAT_VERSION, Report
+from tf_xopt.report.unknown_sizes import unknown_sizes
 from tf_xopt.rules import traits
 from tf_xopt.rules.distance_repair import with_repairs_inlined
+from tf_xopt.sizes import format_size
 
 _LARGEST_TENSORS = 3
 
@@ -46,6 +49,7 @@ class _Run:
     stages: dict[str, Graph]  # the graph as it came, and after each pass
     notes: list[tuple[str, Note]]
     backend: Backend  # what runs the last graph
+    plan: Plan | None = None  # the splitter's
 
     @property
     def graph(self) -> Graph:
@@ -55,6 +59,21 @@ class _Run:
     def planned(self) -> Graph:
         """The last graph in which every size is one that was planned with."""
         return next(graph for name, graph in reversed(self.stages.items()) if name != "bind-sizes")
+
+    @functools.cached_property
+    def needed(self) -> float:
+        """The limit that the result calls for."""
+        peak = (
+            self.plan.least_peak
+            if self.is_cut_short and self.plan
+            else peak_bytes(self.planned, self.backend)
+        )
+        return peak / self.backend.usable(1)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the passes stopped at a plan that could not fit, and that was never emitted."""
+        return self.plan is not None and self.plan.is_hopeless
 
     def changed_by(self) -> list[str]:
         graphs = list(self.stages.values())
@@ -77,11 +96,10 @@ def optimize(
     if context.enabled and is_function:
         context.enabled |= {"partition"}
     with without_collection():
-        run = _run_passes(graph, context)
-        error = _check_limit(graph, run, context)
+        run, error = _within_limit(graph, context)
         report = _report(graph, run, context)
     if options.dump_to:
-        dump.write(options.dump_to, run.stages, report)
+        dump.write(options.dump_to, run.stages, run.plan, report)
     if error:
         raise error
     for _, note in run.notes:
@@ -114,7 +132,7 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
     tagged: Graph | None = None  # the last graph, with the tags of the same-bits rule
     for rewrite in PIPELINE:
         name = rewrite.name
-        if not _is_due(name, run, context):
+        if run.is_cut_short or not _is_due(name, run, context):
             continue
         own = replace(context, notes=[], backend=run.backend)
         try:
@@ -129,6 +147,7 @@ def _run_passes(graph: Graph, context: Context) -> _Run:
                 verify(run.graph, stage, check_types=context.options.strict)
                 verify_same_bits(after)
                 run.backend, tagged = backend, tagged and after
+            run.plan = own.plan or run.plan
         except Exception as error:
             if context.options.strict:
                 raise
@@ -149,31 +168,50 @@ def _is_due(name: str, run: _Run, context: Context) -> bool:
     return name in context.enabled
 
 
-def _check_limit(graph: Graph, run: _Run, context: Context) -> MemoryLimitError | None:
-    """Adds warnings to the run, and returns the error to raise if there is one."""
-    backend, is_promised = run.backend, bool(context.options.memory_limit) and "split" in context.enabled
-    unknown = limits.unknown_sizes(run.planned)
+def _within_limit(graph: Graph, context: Context) -> tuple[_Run, MemoryLimitError | None]:
+    """The run to use, with any warnings about the limit, and the error to raise if there is one."""
+    run, limit = _run_passes(graph, context), context.limit
+    is_promised = bool(context.options.memory_limit) and "split" in context.enabled
+    unknown = unknown_sizes(run.planned)
     if unknown.from_inputs and is_promised:
-        return MemoryLimitError(unknown.describe_inputs())
+        return run, MemoryLimitError(unknown.describe_inputs())
+    smallest = None
+    if run.needed > limit and "split" in context.enabled:
+        smallest, run = _smallest_run(graph, context) or (None, run)
     if unknown.from_inputs:
         run.notes.append(("limit", Note(Entry.LEFT_ALONE, unknown.describe_inputs())))
     if unknown.from_data:
         kind = Entry.WARNING if context.options.memory_limit else Entry.LEFT_ALONE
         run.notes.append(("limit", Note(kind, unknown.describe_data(), unknown.from_data[0].node.origin)))
-    if peak_bytes(run.planned, backend) <= backend.usable(context.limit):
-        return None
-    message = limits.describe_excess(run.planned, backend, context.limit)
-    message += "".join([f". {n.message}" for _, n in run.notes if COMPARED_WITH_ITSELF in n.message][:1])
+    # The search is not exhaustive, so the plan for a lower limit can fit where none was found for this one.
+    if run.needed <= limit:
+        return run, None
+    plan = run.plan or Plan.as_written(run.planned, run.backend)
+    message = describe_excess(plan, int(run.backend.usable(run.needed)), limit, context.scheduler)
     if not is_promised:
         run.notes.append(("limit", Note(Entry.WARNING, message)))
-        return None
+        return run, None
+    if smallest is None:
+        return run, MemoryLimitError(f"{message}. It needs about {format_size(run.needed)}")
+    return run, MemoryLimitError(
+        f"{message}. The smallest limit that would work is {format_size(smallest)}", smallest
+    )
 
-    def needed(limit: float) -> float:
-        return peak_bytes(
-            _run_passes(graph, replace(context, limit=limit, tuner=None)).planned, backend
-        ) / backend.usable(1)
 
-    return limits.refusal(message, peak_bytes(run.planned, backend) / backend.usable(1), needed)
+def _smallest_run(graph: Graph, context: Context) -> tuple[int, _Run] | None:
+    """The smallest limit that works, and the run for it."""
+    fitting: dict[int, _Run] = {}
+
+    def needed(limit: int) -> float:
+        run = _run_passes(graph, replace(context, limit=limit, tuner=None))
+        if run.needed <= limit:
+            fitting.clear()
+            fitting[limit] = run
+        return run.needed
+
+    largest = max(value.nbytes for inner in graph.walk() for node in inner.nodes for value in node.outputs)
+    limit = smallest_limit(min(largest / 64, 10**6), needed)
+    return None if limit is None else (limit, fitting[limit])
 
 
 def _report(graph: Graph, run: _Run, context: Context) -> Report:

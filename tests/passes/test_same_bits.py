@@ -9,8 +9,7 @@ import tensorflow as tf
 from harness import assert_close, check, distances, imported, integers, normal, plan, with_gradients
 
 import tf_xopt
-from tf_xopt import pipeline
-from tf_xopt.backends import backend_for
+from tf_xopt.backends import backend_for, barriers
 from tf_xopt.graph.ir import Value
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.graph.verifier import MalformedGraphError
@@ -212,7 +211,7 @@ def test_the_division_that_stands_in_for_a_barrier_changes_no_value(dtype, monke
         k = tf.cast(x * 3, dtype)
         return k, k == k[:, :1], k == k[:1]
 
-    monkeypatch.setattr(pipeline, "CPU_FUSION_OBEYS_BARRIERS", False)
+    monkeypatch.setattr(barriers, "CPU_FUSION_OBEYS_BARRIERS", False)
     odd = [0.0, 0.0, 0.0] if "int" in dtype else [np.inf, -np.inf, np.nan]
     x = tf.constant([[0.0, -0.0, 1 / 3, 0.5, 7.0, *odd]] * 500)
     ours = tf_xopt.function(fn, tensor_size_threshold=1000)
@@ -400,6 +399,6 @@ def test_the_verifier_stops_any_pass_that_computes_a_subject_twice(monkeypatch):
             lambda node, x: rewriter.copy(node, [again(x[0]), x[1]]) if node.op == "Max" else None
         )
 
-    monkeypatch.setitem(pipeline.PIPELINE, "reorder", recomputing)
+    monkeypatch.setattr("tf_xopt.passes.reorder.run", recomputing)
     with pytest.raises(MalformedGraphError, match="two computations of one value"):
         plan(lambda x, y: COMPARISONS["maximum of all"](scores(x, y)), X, Y)

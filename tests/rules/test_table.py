@@ -11,43 +11,35 @@ from tf_xopt import tf_internals
 from tf_xopt.backends import backend_for
 from tf_xopt.graph.ir import INTERNAL
 from tf_xopt.graph.rewriter import Rewriter
-from tf_xopt.graph.types import INT32
 from tf_xopt.graph.verifier import verify
-from tf_xopt.passes.split.emit import Schedule, emit_loop
-from tf_xopt.passes.split.loops import Loop, least_tile
-from tf_xopt.passes.split.tasks import ROOT, Task, Tasks
-from tf_xopt.passes.split.tiles import Result, build_trip
-from tf_xopt.passes.split.tiling import remainder
+from tf_xopt.passes.split.emit import Emitter
+from tf_xopt.passes.split.plan.plan import Loop
+from tf_xopt.passes.split.tasks import Body, Result, Task, Tasks
 from tf_xopt.pipeline import Outcome
 from tf_xopt.rules import FAMILIES, rule_for
 
 
-def loops_over(node, is_compiled):
-    """A schedule for each index: with a remainder, and for a reduced one also without."""
+def loops_over(node):
+    """A loop for each index: with a remainder, and for a reduced one also without."""
     rule, tasks = rule_for(node), Tasks()
     for label in sorted(rule.free | rule.reduced):
-        task = Task(node, ((label, ROOT),))
-        cut = [n for r in tasks.operands(task) for frame, n in zip(r.cut, r.value.shape) if frame is ROOT]
-        units = math.gcd(task.extent(label), *cut)
-        least = least_tile(task, units)
-        loop, results = Loop(units=units), [Result(task, list(node.outputs))]
+        task = Task.along(node, label)
+        scales = [window.scale for request in tasks.operands(task) for window in request.region if window]
+        body = Body((Result(task, node.outputs),), math.gcd(task.extent(label), *scales), {}, tasks)
+        units, least = body.units, body.least_tile
         for tile in {max(least, 2, units // 8), least if task.is_reducing and units < 99 else units}:
             if 2 * tile <= units:
-                sizes = (tile, remainder(tile, units, least))
-                trips = [
-                    build_trip(loop, tasks, results, n, INT32, is_compiled) if n else None for n in sizes
-                ]
-                yield Schedule(results, units, *sizes, (units - sizes[1]) // tile, *trips)
+                yield Loop(body, tile)
 
 
 def assert_tiles_equal_whole(op, fn, args, is_compiled):
     source, graph = imported(fn, *args, is_compiled=is_compiled)
     node = next(node for node in graph.nodes if node.op == op)
-    rewriter, tiled = Rewriter(graph, is_compiled), []
+    rewriter, emitter, tiled = Rewriter(graph, is_compiled), Emitter(math.inf, shares_bodies=False), []
 
     def visit(old, inputs):
-        for schedule in loops_over(node, is_compiled) if old is node else ():
-            emit_loop(rewriter, schedule, rewriter.ints(0), backend_for("cpu", is_compiled))
+        for loop in loops_over(node) if old is node else ():
+            emitter.loop(rewriter, loop, loop.division, rewriter.ints(0), backend_for("cpu", is_compiled))
             tiled.extend(rewriter.values.pop(value) for value in node.outputs)
 
     rewriter.run(visit)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -24,20 +24,20 @@ Rewrote = Callable[[str, Node], None]
 _PACKING_BYTES = 2 * 10**6
 
 
-class Place(enum.IntEnum):
-    """Where a graph stands among the generated loops."""
+class Place(enum.Flag):
+    """The graphs that a lowering can be given."""
 
-    NO_LOOPS = 0  # the program has none
-    OUTSIDE = 1
-    TRIP = 2  # it computes one tile, once
-    BODY = 3  # it computes a tile on every trip of a loop
+    NO_LOOPS = enum.auto()  # any graph of a program that has no generated loop
+    OUTSIDE = enum.auto()  # any graph around the generated loops, with their remainders inlined
+    TRIP = enum.auto()  # what computes one tile, before it is inlined
+    BODY = enum.auto()  # a generated loop's body
+    FINISHED = NO_LOOPS | OUTSIDE | BODY
 
 
 @dataclass(frozen=True)
 class Site:
     """What a lowering may know besides the graph."""
 
-    place: Place
     rewrote: Rewrote
     largest_tensor: float = math.inf  # the user's ceiling, in bytes
     is_turned: bool = True  # whether the plan has narrow tiles turned on their side
@@ -47,7 +47,7 @@ class Lowering(NamedTuple):
     """Rewrites one graph, but none nested in it, into a form that suits the back end."""
 
     rewrite: Callable[[Graph, Site], Graph]
-    place: Place  # it applies here and further in
+    places: Place
     takes_memory: bool = False  # if so, it is kept only where the result still fits
 
 
@@ -87,6 +87,7 @@ class Backend(abc.ABC):
     usable_share: ClassVar[float]  # of a memory limit; the rest is a margin for what the model misses
     # Whether it starts an op as soon as it can, and no later. If not, any order may come about.
     has_predictable_order: ClassVar[bool]
+    chains_loops: ClassVar[bool]  # whether `zero_after` makes each loop wait for the last
     # Whether an elementwise operand of a reduction is sure to be computed on the fly.
     fuses_reductions: ClassVar[bool] = False
     # A nested loop is tried inside tiles of this many units, enough for an efficient matrix product.
@@ -171,7 +172,7 @@ class Backend(abc.ABC):
         """Those partial results, for the whole operand or a tile of this shape. They count as scratch."""
         return 0
 
-    def sibling_bytes(self, nodes: Sequence[Node]) -> dict[Node, int]:
+    def sibling_bytes(self, nodes: Sequence[Node], waits: Mapping[Node, Sequence[Node]]) -> dict[Node, int]:
         """For each op, the scratch space of others that may run in the same kernel."""
         return {}
 
@@ -235,12 +236,15 @@ class Backend(abc.ABC):
         """The integer from which a loop counts. It keeps the loop from running beside the one before."""
 
     @abc.abstractmethod
-    def held(self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]) -> Node:
-        """Copies a node so that it waits for the earlier ones, as far as that can be done."""
+    def waiting_for(self, builder: Builder, inputs: list[Value], earlier: Sequence[Node]) -> list[Value]:
+        """The inputs with which the builder's next node waits for the earlier ones, if it can be made to."""
 
-    def holding_bytes(self, node: Node) -> int | None:
-        """The memory that making the node wait takes, or None if it cannot be made to."""
-        return 0
+    def can_wait(self, node: Node) -> bool:
+        return True
+
+    def copied_to_hold(self, node: Node) -> Value | None:
+        """The operand that is copied if the node is made to wait."""
+        return None
 
     # Lowering.
 

@@ -11,7 +11,7 @@ from tf_xopt.backends.xla_cpu import XlaCpu
 from tf_xopt.backends.xla_gpu import XlaGpu
 from tf_xopt.graph.devices import replica_devices
 from tf_xopt.graph.extents import Extent, derived
-from tf_xopt.graph.ir import WHILE_OPS, Graph, Node, Value
+from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.rules import traits
@@ -27,6 +27,7 @@ class Executor(Backend):
     is_compiled = False
     usable_share = 0.7
     has_predictable_order = False
+    chains_loops = False
 
     @property
     def name(self) -> str:
@@ -81,10 +82,9 @@ class Executor(Backend):
         """Control edges do that here, and the schedule pass adds them."""
         return builder.ints(0)
 
-    def held(self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]) -> Node:
+    def waiting_for(self, builder: Builder, inputs: list[Value], earlier: Sequence[Node]) -> list[Value]:
         builder.controls = tuple(dict.fromkeys((*builder.controls, *earlier)))
-        one_at_a_time = {**node.attrs, "parallel_iterations": 1} if node.op in WHILE_OPS else None
-        return builder.copy(node, inputs, one_at_a_time)
+        return inputs
 
     @property
     def lowerings(self) -> Sequence[Lowering]:

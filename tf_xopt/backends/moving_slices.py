@@ -22,7 +22,7 @@ def _with_dynamic_slices(graph: Graph, site: Site) -> Graph:
     return rewriter.run(visit)
 
 
-DYNAMIC_SLICES = Lowering(_with_dynamic_slices, Place.TRIP)
+DYNAMIC_SLICES = Lowering(_with_dynamic_slices, Place.FINISHED)
 
 
 def _is_moving(node: Node) -> bool:

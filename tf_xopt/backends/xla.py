@@ -9,13 +9,14 @@ from tf_xopt.graph.extents import Extent, derived
 from tf_xopt.graph.ir import Node, Value, invariant_operands
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, VARIANT
-from tf_xopt.rules import Kind, kind_of, rule_for, traits
+from tf_xopt.rules import Kind, kind_of, traits
 
 
 class Xla(Backend):
     is_compiled = True
     usable_share = 0.85
     has_predictable_order = True
+    chains_loops = True
 
     @property
     def name(self) -> str:
@@ -99,20 +100,21 @@ class Xla(Backend):
         signals = _signal(loop) if loop else []
         return _opaque_zero(builder, signals) if signals else builder.ints(0)
 
-    def held(self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]) -> Node:
+    def waiting_for(self, builder: Builder, inputs: list[Value], earlier: Sequence[Node]) -> list[Value]:
         """One operand goes through a select, whose condition comes from the earlier nodes' results."""
         signals = [value for other in earlier for value in _signal(other)]
-        if signals and (operand := _operand_to_gate(inputs)):
-            gated = builder.select(builder.map("Equal", _opaque_zero(builder, signals), 0), operand, 0)
-            inputs = [gated if value is operand else value for value in inputs]
-        return builder.copy(node, inputs)
+        if not signals or not (operand := _operand_to_gate(inputs)):
+            return inputs
+        gated = builder.select(builder.map("Equal", _opaque_zero(builder, signals), 0), operand, 0)
+        return [gated if value is operand else value for value in inputs]
 
-    def holding_bytes(self, node: Node) -> int | None:
-        operand, rule = _operand_to_gate(node.inputs), rule_for(node)
-        if operand is None:
-            return None
-        is_fused = rule and rule.kind is Kind.ELEMENTWISE and operand.size == node.output.size
-        return 0 if is_fused else operand.nbytes
+    def can_wait(self, node: Node) -> bool:
+        return _operand_to_gate(node.inputs) is not None
+
+    def copied_to_hold(self, node: Node) -> Value | None:
+        operand = _operand_to_gate(node.inputs)
+        is_fused = operand and kind_of(node) is Kind.ELEMENTWISE and operand.size == node.output.size
+        return None if is_fused else operand
 
 
 def _operand_to_gate(inputs: Sequence[Value]) -> Value | None:

@@ -1,9 +1,12 @@
-"""The heap simulator: live bytes over a schedule."""
+"""The memory model: live bytes over an order of a graph's nodes. The back end says what each op stores."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import copy
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from tf_xopt.backends import Backend
@@ -12,6 +15,44 @@ from tf_xopt.rules import Kind, kind_of, traits
 
 # An allocation below this share of a graph's largest cannot matter to its schedule.
 _HEAVY_SHARE = 1 / 64
+_MOST_DONORS = 8
+
+Waits = Mapping[Node, Sequence[Node]]  # for some nodes, those that they are made to wait for
+
+
+class Footprint(NamedTuple):
+    """The bytes that a node takes beyond its operands and results."""
+
+    working: int = 0  # while it runs
+    library: int = 0  # from libraries and the allocator. They stay resident, and later nodes reuse them
+
+    @staticmethod
+    def of(node: Node, backend: Backend) -> Footprint:
+        if not (subgraphs := node.subgraphs):
+            return Footprint(backend.scratch_bytes(node), backend.library_bytes(node))
+        heaps = [heap_of(g, backend.inside(node, g), g is node.attrs.get("body")) for g in subgraphs]
+        parts = [
+            Footprint.around(heap.expected().peak, heap.library, heap.backend == backend) for heap in heaps
+        ]
+        whole = Footprint.of_any(parts, backend.concurrent_trips(node))
+        return whole.repeated(
+            (size for heap in heaps for size in heap.tensor_sizes), node.trips or 0, backend
+        )
+
+    @staticmethod
+    def around(peak: int, library: int, is_same_backend: bool = True) -> Footprint:
+        """For running a nested graph. A compiled call from an uncompiled graph gives all its memory back."""
+        return Footprint(peak - library, library) if is_same_backend else Footprint(peak)
+
+    @staticmethod
+    def of_any(parts: Sequence[Footprint], at_once: int = 1) -> Footprint:
+        """For running any of these, this many at a time."""
+        return Footprint(at_once * max(part.working for part in parts), max(part.library for part in parts))
+
+    def repeated(self, tensor_sizes: Iterable[int], trips: int, backend: Backend) -> Footprint:
+        """With what the allocator wastes if every trip makes tensors of these sizes."""
+        waste = [backend.churn_bytes(size, trips) for size in tensor_sizes] if trips else []
+        return Footprint(self.working, max([self.library, *waste]))
 
 
 @dataclass
@@ -25,34 +66,66 @@ class Simulation:
 
 
 class Heap:
-    """The memory behaviour of one graph on one backend.
+    """The memory behaviour of one graph on one back end.
 
-    Parameters, constants, variables and outputs do not count. A loop's body is different in that
-    its outputs count, unless they take over the memory of the state that they replace.
+    Parameters, constants, variables and outputs do not count. A loop's body is different in that its outputs
+    count, unless they take over the memory of the state that they replace. `footprints` overrides what some
+    nodes take.
     """
 
-    def __init__(self, graph: Graph, backend: Backend, is_loop_body: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Backend,
+        is_loop_body: bool,
+        footprints: Mapping[Node, Footprint] | None = None,
+    ) -> None:
         self._nodes, self._outputs, self.backend = graph.nodes, graph.outputs, backend
         self.views = backend.views(graph.nodes, set(graph.outputs))
-        self._tied = backend.never_overwritten(graph.nodes)
-        self._state = set(graph.parameters) if is_loop_body else set()
-        returned = set() if is_loop_body else self._returned()
-        self.sizes = {
-            value: 0 if node.op in traits.GIVEN or value in self.views or value in returned else value.nbytes
+        self._state = graph.parameters if is_loop_body else []
+        free = {*self.views, *(() if is_loop_body else self._returned())}
+        self.sizes = {  # of each value's own buffer
+            value: 0 if node.op in traits.GIVEN or value in free else value.nbytes
             for node in graph.nodes
             for value in node.outputs
         }
-        self.working = {node: _working_bytes(node, backend) for node in graph.nodes}
-        # Buffers stay resident once used, so what libraries and the allocator take adds to their peak.
-        self.library = max((library_bytes(node, backend) for node in graph.nodes), default=0)
-        self.demand = {n: self.working[n] + sum([self.sizes[v] for v in n.outputs]) for n in graph.nodes}
-        self.heavy_from = max(1, _HEAVY_SHARE * max(self.demand.values(), default=0))
+        shared = backend.never_overwritten(graph.nodes)
+        # For each node, the results that need a buffer, each with those that it may take over.
+        self._allocations = {
+            node: [(value, self._donors(value, shared)) for value in node.outputs if self.sizes[value]]
+            for node in graph.nodes
+        }
         # Replicas each have the limit to themselves. An op on none of their devices counts for all.
         self.devices = backend.separate_memories(graph)
+        known = footprints or {}
+        self._set_footprints(
+            {
+                node: _NOTHING if node.op in traits.GIVEN else known.get(node) or Footprint.of(node, backend)
+                for node in graph.nodes
+            }
+        )
+
+    def with_footprints(self, footprints: Mapping[Node, Footprint]) -> Heap:
+        other = copy.copy(self)
+        other._set_footprints({**self.footprints, **footprints})
+        return other
+
+    def _set_footprints(self, footprints: dict[Node, Footprint]) -> None:
+        self.footprints = footprints
+        self.library = max((footprint.library for footprint in footprints.values()), default=0)
+        self.demand = {node: footprint.working for node, footprint in footprints.items()}  # with its results
+        for value, size in self.sizes.items():
+            self.demand[value.node] += size
+        self.heavy_from = max(1, _HEAVY_SHARE * max(self.demand.values(), default=0))
         self._expected: Simulation | None = None
 
+    @cached_property
+    def tensor_sizes(self) -> frozenset[int]:
+        """Those of the buffers that it allocates, lists aside."""
+        return frozenset(size for value, size in self.sizes.items() if size and value.dtype.is_plain)
+
     def is_view(self, node: Node) -> bool:
-        return bool(node.outputs) and not node.subgraphs and node.outputs[0] in self.views
+        return bool(node.outputs) and node.outputs[0] in self.views and node.op not in traits.LOOP
 
     def simulate(self, order: Sequence[Node]) -> Simulation:
         if len(self.devices) < 2:
@@ -65,63 +138,68 @@ class Heap:
         return Simulation(order, live)
 
     def _live(self, order: Sequence[Node], ignored_devices: Container[str] = ()) -> list[int]:
-        last_use = self.last_uses(order)
-        held = dict.fromkeys(self._state, 0)  # buffers that the graph may write to, with what each costs
-        freed_after: list[list[Value]] = [[] for _ in range(len(order) + 1)]
+        last_use, footprints = self.last_uses(order), self.footprints
+        owned = dict.fromkeys(self._state, 0)  # buffers that the graph may write to, with what each costs
+        freed_after: dict[int, list[Value]] = {}
         total, live = self.library, []
         for step, node in enumerate(order):
-            for value in node.outputs:
-                if not self.sizes[value] or node.device in ignored_devices:
-                    continue
-                donors = (x for x in self._donors(value) if x in held and last_use[x] == step)
-                donor = next(donors, None)
-                if donor is None:
-                    held[value] = self.sizes[value]
-                    total += held[value]
+            for value, donors in self._allocations[node] if node.device not in ignored_devices else ():
+                for donor in donors:
+                    if donor in owned and last_use[donor] == step:
+                        owned[value] = owned.pop(donor)
+                        break
                 else:
-                    held[value] = held.pop(donor)
-                freed_after[last_use[value]].append(value)
-            live.append(total + self.working[node])
-            total -= sum([held.pop(value, 0) for value in freed_after[step]])
+                    owned[value] = self.sizes[value]
+                    total += owned[value]
+                freed_after.setdefault(last_use[value], []).append(value)
+            live.append(total + footprints[node].working)
+            for value in freed_after.get(step, ()):
+                total -= owned.pop(value, 0)
         return live
 
     def expected(self) -> Simulation:
-        """What the back end may do if left to itself: start every op as soon as it can.
-
-        Both back ends fuse or skip small ops, so this tries counting them as a step and as none.
-        On a GPU, XLA also runs reductions together if nothing holds them apart.
-        """
+        """What the back end may do if left to itself."""
         if self._expected is None:
-            runs = [self.simulate(self._eager_order(least)) for least in (0, self.heavy_from)]
-            if siblings := self.backend.sibling_bytes(self._nodes):
-                for run in runs:
-                    run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
-            self._expected = max(runs, key=lambda simulation: simulation.peak)
+            self._expected = self.eager(self._nodes, {})
         return self._expected
 
+    def eager(self, nodes: Sequence[Node], waits: Waits) -> Simulation:
+        """Starts every op as soon as its operands are there, and what it `waits` for has run.
+
+        Back ends fuse or skip small ops, so this is the worse of counting each as a step, and as none.
+        """
+        levels: dict[Node, tuple[int, int]] = {}
+        sizes, awaited = self.sizes, self.backend.awaited
+        for node in nodes:
+            of_all = of_heavy = 0
+            for earlier in (*awaited(node), *waits[node]) if node in waits else awaited(node):
+                a, b = levels[earlier]
+                of_all, of_heavy = a if a > of_all else of_all, b if b > of_heavy else of_heavy
+            if not self.is_view(node):
+                of_all += 1
+                of_heavy += max([self.demand[node], *[sizes[x] for x in node.inputs]]) >= self.heavy_from
+            levels[node] = of_all, of_heavy
+        runs = [self.simulate(sorted(nodes, key=lambda node: levels[node][i])) for i in (0, 1)]
+        if siblings := self.backend.sibling_bytes(nodes, waits):
+            for run in runs:
+                run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
+        return max(runs, key=lambda simulation: simulation.peak)
+
     def last_uses(self, order: Sequence[Node]) -> dict[Value, int]:
-        last = dict.fromkeys(self._outputs, len(order))
+        """The step after which each value is dead. A view keeps its sources alive."""
+        last, views = dict.fromkeys(self._outputs, len(order)), self.views
         for step in range(len(order) - 1, -1, -1):
             node = order[step]
             for value in node.outputs:
                 until = last.setdefault(value, step)
-                for source in self.views.get(value, ()):
-                    last[source] = max(until, last.get(source, 0))
+                for source in views.get(value, ()):
+                    if last.get(source, -1) < until:
+                        last[source] = until
             for value in node.inputs:
                 last.setdefault(value, step)
         return last
 
-    def _eager_order(self, least: float) -> list[Node]:
-        level: dict[Node, int] = {}
-        for node in self._nodes:
-            before = self.backend.awaited(node)
-            weight = max(self.demand[node], *[self.sizes[x] for x in node.inputs], 0)
-            level[node] = max([level[p] for p in before], default=0) + (
-                weight >= least and not self.is_view(node)
-            )
-        return sorted(self._nodes, key=level.__getitem__)
-
-    def _donors(self, value: Value) -> list[Value]:
+    def _donors(self, value: Value, shared: set[Value]) -> list[Value]:
         """Buffers that a result can be written over, if nothing reads them later."""
         node, is_elementwise = value.node, False
         if node.op in traits.UPDATE:
@@ -132,33 +210,32 @@ class Heap:
             is_elementwise = kind_of(node) is Kind.ELEMENTWISE
             candidates = list(node.inputs) if is_elementwise else []
         donors: list[Value] = []
-        while candidates and len(donors) < 8:
+        while candidates and len(donors) < _MOST_DONORS:
             x = candidates.pop()
             if x.nbytes == value.nbytes or node.op in traits.UPDATE:
-                sources = self.views.get(x)
-                if not is_elementwise or self._tied.isdisjoint((x, value)):
+                if not is_elementwise or shared.isdisjoint((x, value)):
                     donors.append(x)
-                candidates.extend(sources or ())
+                candidates.extend(self.views.get(x, ()))
         return donors
 
     def _returned(self) -> set[Value]:
         """Values that end up as an output or in a variable, with the buffers that they grow in."""
         returned = {*self._outputs, *(n.inputs[1] for n in self._nodes if n.op in traits.WRITES_VARIABLE)}
         for node in reversed(self._nodes):
-            grows = self.backend.grows_in_place(node)
-            if grows or node.op in traits.ALIAS:
+            if node.op in traits.ALIAS or self.backend.grows_in_place(node):
                 returned.update(x for x, result in zip(node.inputs, node.outputs) if result in returned)
         return returned
 
 
+_NOTHING = Footprint()
 _heaps: WeakKeyDictionary[Graph, dict[tuple[Backend, bool], Heap]] = WeakKeyDictionary()
 
 
 def heap_of(graph: Graph, backend: Backend, is_loop_body: bool = False) -> Heap:
     known = _heaps.setdefault(graph, {})
-    if (backend, is_loop_body) not in known:
-        known[backend, is_loop_body] = Heap(graph, backend, is_loop_body)
-    return known[backend, is_loop_body]
+    if (heap := known.get((backend, is_loop_body))) is None:
+        heap = known[backend, is_loop_body] = Heap(graph, backend, is_loop_body)
+    return heap
 
 
 def nested_heaps(node: Node, backend: Backend) -> list[Heap]:
@@ -167,25 +244,3 @@ def nested_heaps(node: Node, backend: Backend) -> list[Heap]:
 
 def peak_bytes(graph: Graph, backend: Backend) -> int:
     return heap_of(graph, backend).expected().peak
-
-
-def _working_bytes(node: Node, backend: Backend) -> int:
-    if not node.subgraphs:
-        return backend.scratch_bytes(node)
-    overlapping = backend.concurrent_trips(node)
-    heaps = nested_heaps(node, backend)
-    return overlapping * max(heap.expected().peak - _passed_up(heap, backend) for heap in heaps)
-
-
-def library_bytes(node: Node, backend: Backend) -> int:
-    if not node.subgraphs:
-        return backend.library_bytes(node)
-    heaps = nested_heaps(node, backend)
-    sizes = [n for heap in heaps if node.trips for v, n in heap.sizes.items() if v.dtype.is_plain]
-    wasted = [backend.churn_bytes(size, node.trips or 0) for size in sizes]
-    return max([*wasted, *(_passed_up(heap, backend) for heap in heaps)])
-
-
-def _passed_up(nested: Heap, backend: Backend) -> int:
-    """A compiled call from an uncompiled graph gives all of its memory back."""
-    return nested.library if nested.backend == backend else 0

@@ -185,11 +185,31 @@ class Graph:
         return all(node.is_pure or node.op == PARAMETER for node in self.nodes)
 
     def walk(self) -> Iterator[Graph]:
-        """This graph and all that are nested in it."""
-        yield self
-        for node in self.nodes:
-            for subgraph in node.subgraphs:
-                yield from subgraph.walk()
+        """This graph and all that are nested in it. One that several nodes run comes once."""
+        seen, pending = {self}, [self]
+        while pending:
+            graph = pending.pop()
+            yield graph
+            nested = dict.fromkeys(g for n in graph.nodes if n.op in _FUNCTIONAL_OPS for g in n.subgraphs)
+            pending += [subgraph for subgraph in reversed(nested) if subgraph not in seen]
+            seen.update(nested)
+
+    def structure(self) -> Hashable:
+        """Equal for graphs that differ in their names alone, if they share the graphs nested in them."""
+        numbers = {value: number for number, value in enumerate(v for n in self.nodes for v in n.outputs)}
+        nodes = [
+            (
+                node.op,
+                node.device,
+                frozenset(node.attrs.items()),
+                *[numbers[value] for value in node.inputs],
+                *[value.type for value in node.outputs],
+                *[self.positions[source] for source in node.controls],
+            )
+            for node in self.nodes
+        ]
+        ends = (tuple(map(numbers.__getitem__, values)) for values in (self.parameters, self.outputs))
+        return *nodes, *ends, tuple(self.positions[node] for node in self.effects)
 
     def pruned(self) -> Graph:
         live = {value.node for value in (*self.outputs, *self.parameters)}.union(self.effects)

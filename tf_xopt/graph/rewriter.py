@@ -71,7 +71,8 @@ class Rewriter(Builder):
 
 def map_subgraphs(graph: Graph, transform: Callable[[Node, Graph], Graph]) -> Graph:
     """The graph with each directly nested graph transformed; the same object if none changed."""
-    changed = {sub: transform(node, sub) for node in graph.nodes for sub in node.subgraphs}
+    runners = {subgraph: node for node in graph.nodes for subgraph in node.subgraphs}
+    changed = {subgraph: transform(node, subgraph) for subgraph, node in runners.items()}
     if all(old is new for old, new in changed.items()):
         return graph
     rewriter = Rewriter(graph)

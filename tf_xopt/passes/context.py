@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node, Origin
@@ -11,6 +12,9 @@ from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry, Loop
 from tf_xopt.proto.tuning_pb2 import Measurement
+
+if TYPE_CHECKING:
+    from tf_xopt.passes.split.plan.plan import Plan
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Candidate:
     sample: Callable[[int], tuple[Graph, int, int]]
 
 
-# From candidates, a target and the memory limit to the position of the fastest, or why there is none.
+# From candidates, a back end and the memory limit to the position of the fastest, or why there is none.
 Tuner = Callable[[Sequence[Candidate], Backend, float], int | str]
 
 
@@ -47,7 +51,14 @@ class Context:
     # gradients must stay.
     is_stored: bool = False
     tuner: Tuner | None = None
+    # What the pass leaves for the report.
     notes: list[Note] = field(default_factory=list)
+    plan: Plan | None = None
+
+    @property
+    def scheduler(self) -> str | None:
+        """What the schedule pass will use, if it is on."""
+        return self.options.scheduler if "schedule" in self.enabled else None
 
     def rewrote(self, message: str, node: Node | None = None) -> None:
         self.notes.append(Note(Entry.REWRITTEN, message, node.origin if node else Origin()))
@@ -66,12 +77,3 @@ def everywhere(graph: Graph, context: Context, rewrite: Rewrite) -> Graph:
     """Rewrites every nested graph, innermost first, and then the graph itself."""
     nested = map_subgraphs(graph, lambda node, sub: everywhere(sub, context.inside(node, sub), rewrite))
     return rewrite(nested, context)
-
-
-def in_tiles(graph: Graph, context: Context, rewrite: Rewrite) -> Graph:
-    """Rewrites the graphs inside generated loops."""
-
-    def visit(node: Node, subgraph: Graph) -> Graph:
-        return (everywhere if node.trips else in_tiles)(subgraph, context.inside(node, subgraph), rewrite)
-
-    return map_subgraphs(graph, visit)

@@ -1,145 +1,85 @@
-"""Why a graph cannot be promised a memory limit, in the user's terms."""
+"""Why a plan is over a memory limit, in the user's terms."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-
-from tf_xopt.backends import Backend
-from tf_xopt.cost.heap import Heap, heap_of, nested_heaps
-from tf_xopt.errors import MemoryLimitError
-from tf_xopt.graph.ir import CALL_OPS, OUTSIDE_XLA, Graph, Value
-from tf_xopt.graph.types import UNKNOWN, Bounded
-from tf_xopt.passes.split.recipes import NO_SHARED_AXIS, why_stored
-from tf_xopt.rules import traits
-from tf_xopt.sizes import format_size, parse_size
-
-_MOST_LISTED = 5
-_MOST_TRIES = 24
+from tf_xopt.graph.ir import CALL_OPS, Value
+from tf_xopt.passes.split.notes import why_whole
+from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role
+from tf_xopt.passes.split.plan.pricing import Pricer
+from tf_xopt.passes.split.plan.recipes import NO_SHARED_AXIS, why_stored
+from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.rules.elementwise import ONCE
+from tf_xopt.sizes import format_size
 
 
-@dataclass
-class UnknownSizes:
-    from_inputs: list[Value] = field(default_factory=list)  # inputs whose unknown size sets a temporary's
-    from_data: list[Value] = field(default_factory=list)  # results whose size depends on values
-
-    def describe_inputs(self) -> str:
-        return (
-            f"memory cannot be planned while these sizes are unknown: {_listed(self.from_inputs)}. "
-            "Give the inputs full shapes, or plan for a largest size with --max_unknown_dim"
-        )
-
-    def describe_data(self) -> str:
-        return f"the memory limit does not cover sizes that depend on data: {_listed(self.from_data)}"
-
-
-def unknown_sizes(graph: Graph) -> UnknownSizes:
-    unknown = UnknownSizes()
-    outputs = set(graph.outputs)
-    inputs: dict[Value, None] = {}
-    sources: dict[Value, Value] = {}
-    for node in graph.nodes:
-        source = next((sources[x] for x in node.inputs if x in sources), None)
-        for value in node.outputs:
-            if value.is_static or not value.dtype.is_plain:
-                if source and not value.dtype.is_inexact and value.size <= 8 and value.contents is None:
-                    sources[value] = source  # a shape
-            elif node.op in traits.GIVEN and node.op != "ReadVariableOp":
-                if any(isinstance(n, Bounded) for n in value.type.shape or ()):
-                    continue
-                sources[value] = value
-            elif source:
-                sources[value] = source
-                if node.op not in traits.ALIAS and not _is_returned(graph, value, outputs):
-                    inputs[source] = None
-    unknown.from_inputs = list(inputs)
-    for inner in graph.walk() if not inputs else [graph]:
-        for node in inner.nodes:
-            is_bounded = node.op in traits.GIVEN or OUTSIDE_XLA in node.attrs
-            if all(x.is_static for x in node.inputs) and not is_bounded:
-                unknown.from_data += [
-                    v
-                    for v in node.outputs
-                    if not v.is_static and v not in sources and (v.dtype.is_plain or v.dtype == UNKNOWN)
-                ]
-    return unknown
-
-
-def _is_returned(graph: Graph, value: Value, outputs: set[Value]) -> bool:
-    return value in outputs or any(r.op == "Identity" and r.output in outputs for r in graph.consumers[value])
-
-
-def describe_excess(graph: Graph, backend: Backend, limit: float) -> str:
-    heap = heap_of(graph, backend)
-    peak = heap.expected().peak
+def describe_excess(plan: Plan, peak: int, limit: float, scheduler: str | None) -> str:
+    culprit = _culprit(plan, scheduler)
+    # A tensor that is compared with itself may be the cause although another is larger.
+    compared = [
+        f". {value.describe()} is stored whole: {why_whole(blocker)}"
+        for each in plan.walk()
+        for value, blocker in each.left_whole.items()
+        if blocker and blocker.op == ONCE and why_whole(blocker) not in culprit
+    ]
     return (
         f"the temporaries need {format_size(peak)} and a margin, which is over the memory limit of "
-        f"{format_size(limit)}. {_culprit(graph, heap)}"
+        f"{format_size(limit)}. {culprit}{''.join(compared[:1])}"
     )
 
 
-def _culprit(graph: Graph, heap: Heap) -> str:
-    """Describes the largest thing that is live at the peak."""
+def _culprit(plan: Plan, scheduler: str | None) -> str:
+    """Describes the largest thing that is live at the peak, in a nested plan if that takes most."""
     while True:
-        run = heap.expected()
+        pricer = Pricer(plan, scheduler)
+        heap, run = pricer.simulate(plan.steps)
         step = run.live.index(run.peak)
         node, last_use = run.order[step], heap.last_uses(run.order)
         live = [v for n in run.order[: step + 1] for v in n.outputs if heap.sizes[v] and last_use[v] >= step]
-        largest = max(live, key=lambda value: value.nbytes, default=None)
-        if largest is not None and sum(value.nbytes for value in live) >= heap.working[node]:
+        working = heap.footprints[node].working
+        if live and sum(value.nbytes for value in live) >= working:
             break
-        if not node.subgraphs:
-            shapes = ", ".join(str(value.type) for value in node.inputs)
+        if node not in pricer.sketch.runners:
             return (
-                f"{node.op} {node.origin.name!r} on {shapes}{_at(node.origin.locate())} needs "
-                f"{format_size(heap.working[node])} of working memory, and cannot be split further"
+                f"{node.op} {node.origin.name!r} on {', '.join(str(x.type) for x in node.inputs)}"
+                f"{at(node.origin.locate())} needs {format_size(working)} of working memory, and cannot be "
+                "split further"
             )
-        graph, heap = max(
-            zip(node.subgraphs, nested_heaps(node, heap.backend)), key=lambda p: p[1].expected().peak
+        plan = max(
+            _plans_in(plan, pricer.sketch.runners[node]),
+            key=lambda p: Pricer(p, scheduler).simulate(p.steps)[1].peak,
         )
+    largest = max(live, key=lambda value: value.nbytes)
     others = f", one of {len(live)} tensors that are live together," if 2 * largest.nbytes < run.peak else ""
-    largest = _as_read(graph, largest)
-    reason = why_stored(graph, largest) or NO_SHARED_AXIS
-    while largest.op in CALL_OPS and largest.node.subgraphs:
-        largest = largest.node.subgraphs[0].outputs[largest.index]
+    value = pricer.sketch.originals.get(largest, largest)
+    reason = _why_stored(plan, value)
+    while value.op in CALL_OPS and value.node.subgraphs:
+        value = value.node.subgraphs[0].outputs[value.index]
     return (
-        f"{largest.describe()}{_at(largest.node.origin.locate())}{others} takes "
-        f"{format_size(largest.nbytes)} and cannot be split: {reason}"
+        f"{value.describe()}{at(value.node.origin.locate())}{others} takes {format_size(value.nbytes)} and "
+        f"cannot be split: {reason}"
     )
 
 
-def _as_read(graph: Graph, value: Value) -> Value:
-    """The tensor that the program reads, given the blank that a loop fills or the list of its tiles."""
-    while len(readers := graph.consumers[value]) == 1:
-        [reader] = readers
-        if not (reader.trips or reader.op in (*traits.UPDATE, "TensorListConcatV2", "Reshape")):
-            break
-        result = reader.outputs[reader.inputs.index(value) if reader.trips else 0]
-        if result.nbytes != value.nbytes:
-            break
-        value = result
-    return value
+def _plans_in(plan: Plan, position: int) -> list[Plan]:
+    step, backend = plan.steps[position], plan.backend
+    if isinstance(step, Loop):
+        return [
+            step.inner
+            or Plan.as_written(trip_graph(step.body, step.tile, backend.is_compiled), backend, Role.TRIP)
+        ]
+    assert isinstance(step, Compute)
+    node = step.node
+    return list(step.nested) or [
+        Plan.as_written(g, backend.inside(node, g), Role.of(node, g)) for g in node.subgraphs
+    ]
 
 
-def refusal(message: str, estimate: float, needed: Callable[[float], float]) -> MemoryLimitError:
-    """`needed` plans for a limit, and gives the limit which that plan calls for."""
-    limit = estimate
-    for attempt in range(_MOST_TRIES):
-        limit = parse_size(format_size(min(limit, 2**62)))
-        enough = needed(limit)
-        if enough <= limit:
-            return MemoryLimitError(
-                f"{message}. The smallest limit that would work is {format_size(limit)}", limit
-            )
-        limit = min(enough, limit * (1 + 0.02 * 2**attempt))
-    return MemoryLimitError(f"{message}. It needs about {format_size(math.ceil(limit))}")
+def _why_stored(plan: Plan, value: Value) -> str:
+    if value in plan.graph.outputs and plan.role is not Role.TRIP:
+        return "it is a result, and on its way there it is copied"
+    blocker = plan.left_whole.get(value)
+    return why_stored(plan.graph, value) or (why_whole(blocker) if blocker else NO_SHARED_AXIS)
 
 
-def _at(source: str) -> str:
+def at(source: str) -> str:
     return f" at {source}" if source else ""
-
-
-def _listed(values: list[Value]) -> str:
-    more = f" and {len(values) - _MOST_LISTED} more" if len(values) > _MOST_LISTED else ""
-    return ", ".join(f"{v.describe()}{_at(v.node.origin.locate())}" for v in values[:_MOST_LISTED]) + more

@@ -19,9 +19,9 @@ def reduced_axes(node: Node) -> list[int]:
 
 
 def _start(tile: Tile, dtype: DType) -> Value:
-    [window] = tile.windows.values()
-    assert window.start is not None
-    return tile.builder.cast(window.start, dtype)
+    [cut] = tile.cuts.values()
+    assert cut.start is not None
+    return tile.builder.cast(cut.start, dtype)
 
 
 @dataclass
@@ -33,6 +33,13 @@ class Fold(Combiner):
     def __post_init__(self) -> None:
         self.starts_at_zero = self.op in ("AddV2", "LogicalOr")
         self.drifts = self.op == "AddV2"
+        self.merge_copies = int(not self.starts_at_zero)
+
+    def state_types(self, node: Node) -> list[TensorType]:
+        return [TensorType(node.output.dtype.accumulator, node.output.shape)]
+
+    def passes(self, node: Node, is_compiled: bool) -> list[bool]:
+        return [node.output.dtype.is_half]
 
     def partial(self, tile: Tile) -> State:
         builder, node, dtype = tile.builder, tile.node, tile.node.output.dtype
@@ -55,6 +62,7 @@ class Extreme(Combiner):
     """Joins with the reduction `op`, since Maximum and Minimum can treat NaN differently from it."""
 
     op: str
+    merge_copies = 3
 
     def merge(self, builder: Builder, node: Node, old: State, new: State) -> list[Value]:
         return [builder.reduce(self.op, builder.stack([old[0], new[0]], 0), [0])]
@@ -71,6 +79,9 @@ class Mean(Fold):
 
 
 class Norm(Fold):
+    def passes(self, node: Node, is_compiled: bool) -> list[bool]:
+        return [True]
+
     def partial(self, tile: Tile) -> State:
         x = tile.builder.cast(tile.operands[0], tile.node.output.dtype.accumulator)
         squares = tile.builder.map("Square", x)
@@ -82,6 +93,12 @@ class Norm(Fold):
 
 class Position(Combiner):
     """ArgMax and ArgMin: the best value so far, and where it was first seen."""
+
+    def state_types(self, node: Node) -> list[TensorType]:
+        return [node.output.type, TensorType(node.inputs[0].dtype, node.output.shape)]
+
+    def passes(self, node: Node, is_compiled: bool) -> list[bool]:
+        return [False, node.inputs[0].dtype.is_float]
 
     def partial(self, tile: Tile) -> State:
         builder, x, is_max = tile.builder, tile.operands[0], tile.node.op == "ArgMax"
@@ -103,6 +120,10 @@ class TopK(Combiner):
     """The best k so far. The op is stable, so with earlier tiles in front, ties keep their order."""
 
     effort = 300
+    merge_copies = 4
+
+    def passes(self, node: Node, is_compiled: bool) -> list[bool]:
+        return [node.inputs[0].dtype.is_float and not is_compiled]
 
     def least_tile(self, node: Node) -> int:
         return node.output.shape[-1]
@@ -112,8 +133,8 @@ class TopK(Combiner):
         if x.dtype.is_float and not builder.is_compiled:
             # The ordinary kernel fills a heap with a row's first elements, and then passes over NaN.
             # One at the start of a later tile would get into the heap, and keep better elements out.
-            [window] = tile.windows.values()
-            is_first = builder.map("Less", window.positions(builder), tile.node.output.shape[-1])
+            [cut] = tile.cuts.values()
+            is_first = builder.map("Less", cut.all(builder), tile.node.output.shape[-1])
             x = builder.select(builder.map("LogicalOr", builder.map("Equal", x, x), is_first), x, -np.inf)
         values, positions = tile.apply([x, k], sorted=True)
         return [values, builder.map("AddV2", positions, _start(tile, positions.dtype))]

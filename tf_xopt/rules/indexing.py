@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tf_xopt.graph.ir import Node, Value, post_order
-from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
 from tf_xopt.rules import combiners, traits
 from tf_xopt.rules.bounds import is_below, zeros_or_error
-from tf_xopt.rules.rule import Kind, Labels, Remap, Rule, Tile, Window, axes, describes, index_type
+from tf_xopt.rules.regions import Listed
+from tf_xopt.rules.rule import Kind, Labels, Rule, Tile, axes, describes
 
 _SEGMENT_COMBINERS = {
     "UnsortedSegmentSum": combiners.SUM,
@@ -39,14 +39,8 @@ def _gather(node: Node) -> Rule | None:
     ]
     rows = table.shape[axis]
 
-    def find(builder: Builder, window: Window, listed: Value) -> Window:
-        listed = builder.cast(listed, INT64)
-        if builder.is_compiled:  # XLA reads the nearest row, where the ordinary kernel raises
-            listed = builder.cast(builder.clip(listed, 0, rows - 1), index_type(rows))
-        return Window(window.size, listed=listed)
-
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
-        if not is_list or axis not in tile.windows:
+        if not is_list or axis not in tile.cuts:
             return tile.apply()
         builder, part = tile.builder, tile.operands[0]
         listed = builder.cast(tile.operands[1], INT64)
@@ -55,8 +49,8 @@ def _gather(node: Node) -> Rule | None:
         zeros = zeros_or_error(builder, listed, is_below(builder, listed, rows), "index out of range")
         return builder.select(builder.along(builder.map("Equal", zeros, 0), axis, part.rank), part, 0)
 
-    remaps = {(0, axis): Remap(find, using=1)} if is_list else {}
-    return Rule(Kind.MOVE, operands, [result], rebuild=rebuild, remaps=remaps)
+    maps = {(0, axis): Listed(rows, operand=1)} if is_list else {}
+    return Rule(Kind.MOVE, operands, [result], rebuild=rebuild, index_maps=maps)
 
 
 def _is_gathered_at(part: Value, listed: Value, rows: int) -> bool:
@@ -82,7 +76,7 @@ def _one_hot(node: Node) -> Rule:
     axis = node.attrs["axis"] % node.output.rank
 
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
-        if axis not in tile.windows:
+        if axis not in tile.cuts:
             return tile.apply()
         builder, (indices, _, on, off) = tile.builder, tile.operands
         indices = builder.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))

@@ -7,8 +7,8 @@ from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
 from tf_xopt.rules import traits
 from tf_xopt.rules.bounds import zeros_or_error
+from tf_xopt.rules.regions import Shift
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, broadcast_labels, describes
-from tf_xopt.rules.slicing import stepping
 
 DIAGONAL_PARTS = ("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
 DIAGONAL_MATRICES = ("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
@@ -64,7 +64,7 @@ def _fourier(node: Node) -> Rule:
 
 
 def _cuts_the_matrix(tile: Tile) -> bool:
-    return bool(tile.window(-2) or tile.window(-1))
+    return bool(tile.cut(-2) or tile.cut(-1))
 
 
 def _with_diagonal(tile: Tile, diagonal: Value, elsewhere: Value | float, is_by_row: bool = True) -> Value:
@@ -79,8 +79,8 @@ def _diagonal_part(node: Node) -> Rule | None:
     if not is_main_diagonal(node):
         return None
     result, (rows, columns) = axes(node.output), node.inputs[0].shape[-2:]
-    remaps = {} if rows == columns else {(0, node.output.rank - 1): stepping(0)}
-    return Rule(Kind.MOVE, [(*result, result[-1])], [result], remaps=remaps)
+    maps = {} if rows == columns else {(0, node.output.rank - 1): Shift(0)}
+    return Rule(Kind.MOVE, [(*result, result[-1])], [result], index_maps=maps)
 
 
 @describes("DiagPart", "any axis")

@@ -24,10 +24,10 @@ def _uniform(node: Node) -> Rule | None:
         return None
 
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
-        builder, window, (_, key, counter, algorithm) = tile.builder, tile.window(major), tile.operands
-        if window is None or window.start is None:
+        builder, cut, (_, key, counter, algorithm) = tile.builder, tile.cut(major), tile.operands
+        if cut is None or cut.start is None:
             return tile.apply()
-        offset = builder.times(builder.cast(window.start, INT64), row)
+        offset = builder.times(builder.cast(cut.start, INT64), row)
         low, high = (builder.slice_axis(counter, 0, word, 1) for word in (0, 1))
         moved = builder.map("AddV2", low, builder.cast(builder.map("FloorDiv", offset, per_count), UINT64))
         carried = builder.map("AddV2", high, builder.cast(builder.map("Less", moved, low), UINT64))
@@ -37,11 +37,20 @@ def _uniform(node: Node) -> Rule | None:
         if row % per_count == 0:
             return tile.apply([builder.ints(tile.shape()), *source])
         # The tile starts within a block: draw from the block's start, and trim.
-        size = window.size * row
+        size = cut.size * row
         padded = TensorType(result.dtype, ((size // per_count + 2) * per_count,))
         draws = builder.add(node.op, [builder.ints([padded.size]), *source], [padded], **node.attrs).output
         skipped = builder.map("FloorMod", offset, per_count)
         return builder.reshape(builder.slice_axis(draws, 0, skipped, size), tile.shape())
 
     labels = axes(result, [axis for axis in range(result.rank) if axis != major])
-    return Rule(Kind.OTHER, [], [labels], result.size, 200, rebuild=rebuild, needs_runs=True)
+    return Rule(
+        Kind.OTHER,
+        [],
+        [labels],
+        result.size,
+        200,
+        rebuild=rebuild,
+        needs_runs=True,
+        tile_scratch=row % per_count > 0,
+    )

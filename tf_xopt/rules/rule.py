@@ -17,6 +17,7 @@ from tf_xopt.graph.extents import Extent, fits_int32, has_extents
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, INT64, DType, Shape, TensorType
+from tf_xopt.rules.regions import IndexMap
 from tf_xopt.rules.traits import Trait, op_names
 
 Label = int
@@ -35,14 +36,15 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
-    """The positions that a tile covers on one axis: a run from `start`, or those in `listed`."""
+class Positions:
+    """What a window covers on one trip: a run from `start`, or those in `listed`."""
 
     size: int
     start: Value | None = None
     listed: Value | None = None
 
-    def positions(self, builder: Builder) -> Value:
+    def all(self, builder: Builder) -> Value:
+        """As a vector."""
         if self.start is None:
             assert self.listed is not None
             return self.listed
@@ -57,22 +59,22 @@ class Tile:
     node: Node
     rule: Rule
     operands: list[Value]
-    windows: Mapping[Label, Window]
+    cuts: Mapping[Label, Positions]
 
     def shape(self, result: int = 0) -> Shape:
-        sizes: dict[Label | None, int] = {label: window.size for label, window in self.windows.items()}
+        sizes: dict[Label | None, int] = {label: cut.size for label, cut in self.cuts.items()}
         return tuple(map(sizes.get, self.rule.results[result], self.node.outputs[result].shape))
 
-    def window(self, axis: int) -> Window | None:
+    def cut(self, axis: int) -> Positions | None:
         """Where the first result is cut on this axis, if it is."""
         label = self.rule.results[0][axis]
-        return None if label is None else self.windows.get(label)
+        return None if label is None else self.cuts.get(label)
 
     def positions(self, axis: int) -> Value:
         """Each element's index on one axis of the whole result, shaped to broadcast."""
-        shape, window = self.node.output.shape, self.window(axis)
+        shape, cut = self.node.output.shape, self.cut(axis)
         dtype = index_type(*shape)
-        listed = self.builder.iota(shape[axis], dtype) if window is None else window.positions(self.builder)
+        listed = self.builder.iota(shape[axis], dtype) if cut is None else cut.all(self.builder)
         return self.builder.along(self.builder.cast(listed, dtype), axis % len(shape), len(shape))
 
     def apply(self, operands: Sequence[Value] | None = None, **changed: Any) -> list[Value]:
@@ -97,9 +99,18 @@ class Combiner:
     starts_at_zero = False  # if not, the first tile's state starts it
     drifts = False  # whether each merge rounds a running total; if so, `merge` takes states of any precision
     effort = 1  # the time to merge states, against copying them
+    merge_copies = 1  # the scratch space of merging, in multiples of the state
 
     def least_tile(self, node: Node) -> int:
         return 1
+
+    def state_types(self, node: Node) -> list[TensorType]:
+        """What `partial` gives."""
+        return [value.type for value in node.outputs]
+
+    def passes(self, node: Node, is_compiled: bool) -> list[bool]:
+        """For each time that `partial` reduces the tile, whether it applies an elementwise op first."""
+        return [False]
 
     def partial(self, tile: Tile) -> Sequence[Value]:
         return tile.build()
@@ -112,16 +123,6 @@ class Combiner:
         return [builder.cast(value, result.dtype) for value, result in zip(state, node.outputs)]
 
 
-class Remap(NamedTuple):
-    """Finds the positions of an operand that a window on the result reads.
-
-    `find` also gets the tile of the operand at position `using`, if one is named.
-    """
-
-    find: Callable[[Builder, Window, Any], Window]
-    using: int | None = None
-
-
 @dataclass(frozen=True)
 class Rule:
     kind: Kind
@@ -131,9 +132,12 @@ class Rule:
     effort: float = 1  # time for each flop, in multiplications
     combiner: Combiner | None = None
     rebuild: Callable[[Tile], Value | Sequence[Value]] | None = None
-    remaps: Mapping[tuple[int, Label], Remap] = field(default_factory=dict)  # by operand and label
+    # By operand and label, where the op reads other positions than it writes.
+    index_maps: Mapping[tuple[int, Label], IndexMap] = field(default_factory=dict)
     conjugated: tuple[bool, ...] = (False, False)
     needs_runs: bool = False  # whether only windows of consecutive positions will do
+    # If `rebuild` makes other ops of a tile: their scratch space, in multiples of the largest tile.
+    tile_scratch: float | None = None
 
     @cached_property
     def free(self) -> frozenset[Label]:
@@ -204,7 +208,7 @@ def kind_of(node: Node) -> Kind | None:
 
 def _holds_for_any_size(node: Node, rule: Rule) -> bool:
     """Offsets along an unknown axis cannot be worked out, nor whether it is broadcast against a known one."""
-    moved = {label for _, label in rule.remaps}
+    moved = {label for _, label in rule.index_maps}
     sizes: dict[Label, int] = {}
     for labels, value in (*zip(rule.operands, node.inputs), *zip(rule.results, node.outputs)):
         for label, n in zip(labels, value.shape):

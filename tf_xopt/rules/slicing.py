@@ -1,6 +1,6 @@
 """Ops whose result reads other positions of the operand: slices, padding, joins and repeats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from tf_xopt.graph.extents import Extent, has_extents
@@ -8,29 +8,10 @@ from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import Shape
 from tf_xopt.rules import traits
-from tf_xopt.rules.rule import Kind, Label, Remap, Rule, Tile, Window, axes, describes
+from tf_xopt.rules.regions import Shift, Wrap
+from tf_xopt.rules.rule import Kind, Label, Rule, Tile, axes, describes
 
 traits.DATA_OPERANDS.update(Slice=1, StridedSlice=1, Tile=1, Pad=1)
-
-
-def _reading(position: Callable[[Builder, Value], Value]) -> Remap:
-    return Remap(lambda b, window, _: Window(window.size, listed=position(b, window.positions(b))))
-
-
-def stepping(start: int, step: int = 1) -> Remap:
-    """Result position i reads the operand at `start + step * i`."""
-
-    def find(builder: Builder, window: Window, _: None) -> Window:
-        if step == 1 and window.start is not None:
-            return Window(window.size, builder.plus(window.start, start))
-        return Window(window.size, listed=builder.plus(builder.times(window.positions(builder), step), start))
-
-    return Remap(find)
-
-
-def _clipped(offset: int, size: int) -> Remap:
-    """For an operand that fills only part of the result. The hook masks what lies outside it."""
-    return _reading(lambda b, positions: b.clip(b.plus(positions, -offset), 0, size - 1))
 
 
 def slice_ranges(node: Node) -> tuple[list[range], list[int | None]] | None:
@@ -105,12 +86,12 @@ def _slice(node: Node) -> Rule | None:
 
     def rebuild(tile: Tile) -> Value:
         part = tile.operands[0]
-        left = [range(part.shape[axis]) if axis in tile.windows else r for axis, r in enumerate(ranges)]
+        left = [range(part.shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
         return tile.builder.reshape(take_ranges(tile.builder, part, left), tile.shape())
 
-    remaps = {(0, a): stepping(r.start, r.step) for a, r in enumerate(ranges) if r != range(x.shape[a])}
+    maps = {(0, a): Shift(r.start, r.step) for a, r in enumerate(ranges) if r != range(x.shape[a])}
     operand = tuple(axis if axis in sources else None for axis in range(x.rank))
-    return Rule(Kind.MOVE, [operand], [tuple(sources)], rebuild=rebuild, remaps=remaps)
+    return Rule(Kind.MOVE, [operand], [tuple(sources)], rebuild=rebuild, index_maps=maps)
 
 
 def is_whole_slice(gradient: Node) -> bool:
@@ -139,7 +120,7 @@ def _slice_gradient(node: Node) -> Rule | None:
         builder, shape = tile.builder, tile.shape()
         if is_whole_slice(node):
             return [builder.reshape(tile.operands[4], shape)]
-        left = [range(shape[axis]) if axis in tile.windows else r for axis, r in enumerate(ranges)]
+        left = [range(shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
         bounds = [shape, [r.start for r in left], [max(r.stop, 0) for r in left], [r.step for r in left]]
         masks = dict.fromkeys(["begin_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
         masks["end_mask"] = sum(1 << axis for axis, r in enumerate(left) if r.stop < 0)
@@ -159,11 +140,11 @@ def _reverse(node: Node) -> Rule | None:
     flipped = [axis % x.rank for axis in listed]
 
     def rebuild(tile: Tile) -> Sequence[Value]:
-        left = [axis for axis in flipped if axis not in tile.windows]
+        left = [axis for axis in flipped if axis not in tile.cuts]
         return tile.apply([tile.operands[0], tile.builder.ints(left)]) if left else tile.operands[:1]
 
-    remaps = {(0, axis): stepping(x.shape[axis] - 1, -1) for axis in flipped}
-    return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, remaps=remaps)
+    maps = {(0, axis): Shift(x.shape[axis] - 1, -1) for axis in flipped}
+    return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, index_maps=maps)
 
 
 @describes("Pad PadV2", "any axis")
@@ -171,21 +152,21 @@ def _pad(node: Node) -> Rule | None:
     x, margins = node.inputs[0], node.inputs[1].contents
     if margins is None:
         return None
-    remaps = {(0, a): _clipped(int(margins[a, 0]), n) for a, n in enumerate(x.shape) if margins[a].any()}
+    maps = {(0, a): Shift(-int(margins[a, 0])) for a in range(x.rank) if margins[a].any()}
 
     def rebuild(tile: Tile) -> Value:
         builder, (part, _, *filler) = tile.builder, tile.operands
         left = margins.copy()
-        left[list(tile.windows)] = 0
+        left[list(tile.cuts)] = 0
         if left.any():
             [part] = tile.apply([part, builder.constant(left, node.inputs[1].dtype), *filler])
-        for axis in (axis for axis in tile.windows if margins[axis].any()):
+        for axis in (axis for axis in tile.cuts if margins[axis].any()):
             at = builder.plus(tile.positions(axis), -int(margins[axis, 0]))
             inside = builder.map("Equal", at, builder.clip(at, 0, x.shape[axis] - 1))
             part = builder.select(inside, part, filler[0] if filler else 0)
         return part
 
-    return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, remaps=remaps)
+    return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, index_maps=maps)
 
 
 @describes("MirrorPad", "the axes that are not padded")
@@ -204,16 +185,16 @@ def _concat(node: Node) -> Rule | None:
     offsets = list(accumulate((piece.shape[axis] for piece in pieces), initial=0))
 
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
-        if axis not in tile.windows:
+        if axis not in tile.cuts:
             return tile.apply()
         builder, result = tile.builder, tile.operands[0]
         for offset, piece in zip(offsets[1:-1], tile.operands[1:]):
             result = builder.select(builder.map("GreaterEqual", tile.positions(axis), offset), piece, result)
         return result
 
-    remaps = {(i, axis): _clipped(offsets[i], piece.shape[axis]) for i, piece in enumerate(pieces)}
+    maps = {(i, axis): Shift(-offset) for i, offset in enumerate(offsets[:-1])}
     labels = axes(node.output)
-    return Rule(Kind.MOVE, [labels] * len(pieces), [labels], rebuild=rebuild, remaps=remaps)
+    return Rule(Kind.MOVE, [labels] * len(pieces), [labels], rebuild=rebuild, index_maps=maps)
 
 
 def split_operands(node: Node) -> tuple[Value, int] | None:
@@ -237,13 +218,10 @@ def _tile(node: Node) -> Rule:
     x = node.inputs[0]
     copies = [n // m for m, n in zip(x.shape, node.output.shape)]
 
-    def wrapping(size: int) -> Remap:
-        return _reading(lambda b, positions: b.map("FloorMod", positions, size))
-
     def rebuild(tile: Tile) -> Sequence[Value]:
         part = tile.operands[0]
         return tile.apply([part, tile.builder.ints(n // m for m, n in zip(part.shape, tile.shape()))])
 
     operand: tuple[Label | None, ...] = axes(x, [axis for axis, n in enumerate(x.shape) if n == 1])
-    remaps = {(0, axis): wrapping(n) for axis, n in enumerate(x.shape) if copies[axis] > 1 and n > 1}
-    return Rule(Kind.MOVE, [operand], [axes(node.output)], rebuild=rebuild, remaps=remaps)
+    maps = {(0, axis): Wrap(n) for axis, n in enumerate(x.shape) if copies[axis] > 1 and n > 1}
+    return Rule(Kind.MOVE, [operand], [axes(node.output)], rebuild=rebuild, index_maps=maps)

@@ -43,7 +43,15 @@ def _cross_entropy(node: Node) -> Rule | None:
         return spelled_out(builder, node, tile.operands, shifted, total)
 
     operands = [(0, None), (0, None)[: labels.rank]]
-    return Rule(Kind.OTHER, operands, [(0,), (0, None)], 8 * logits.size, 4, rebuild=rebuild)
+    return Rule(
+        Kind.OTHER,
+        operands,
+        [(0,), (0, None)],
+        8 * logits.size,
+        4,
+        rebuild=rebuild,
+        tile_scratch=0 if node.op == SPARSE_ENTROPY else None,
+    )
 
 
 def is_at(builder: Builder, x: Value, positions: Value, axis: int) -> Value:

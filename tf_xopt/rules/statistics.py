@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tf_xopt.graph.ir import INTERNAL, Node, Value
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.types import INT64
+from tf_xopt.graph.types import INT64, TensorType
 from tf_xopt.rules.combiners import State, reduced_axes
 from tf_xopt.rules.reductions import reduction
 from tf_xopt.rules.rule import Combiner, Kind, Rule, Tile, describes
@@ -18,9 +18,15 @@ def finite_or_zero(builder: Builder, x: Value) -> Value:
     return builder.select(builder.map("Equal", builder.map("Sub", x, x), 0), x, 0)
 
 
-class _RunningExpSum(Combiner):
+class _TwoPasses(Combiner):
     drifts = True
+    merge_copies = 2
 
+    def passes(self, node: Node, is_compiled: bool) -> list[bool]:
+        return [False, True]
+
+
+class _RunningExpSum(_TwoPasses):
     def partial(self, tile: Tile) -> State:
         builder, x, axes = tile.builder, tile.operands[0], reduced_axes(tile.node)
         top = builder.reduce("Max", x, axes, keep_dims=True)
@@ -37,10 +43,11 @@ class _RunningExpSum(Combiner):
         return [top, builder.map("AddV2", rescaled(old), rescaled(new))]
 
 
-class _RunningSpread(Combiner):
+class _RunningSpread(_TwoPasses):
     """The pairwise update of Chan, Golub and LeVeque."""
 
-    drifts = True
+    def state_types(self, node: Node) -> list[TensorType]:
+        return [node.output.type, node.output.type, TensorType(INT64, ())]
 
     def partial(self, tile: Tile) -> State:
         builder, x, axes = tile.builder, tile.operands[0], reduced_axes(tile.node)
@@ -67,4 +74,4 @@ def _statistic(node: Node) -> Rule | None:
         return _COMBINERS[node.op].partial(tile)[: len(node.outputs)]
 
     rule = reduction(node, _COMBINERS[node.op], Kind.OTHER)
-    return rule and replace(rule, flops=4 * rule.flops, effort=4, rebuild=rebuild)
+    return rule and replace(rule, flops=4 * rule.flops, effort=4, rebuild=rebuild, tile_scratch=1)

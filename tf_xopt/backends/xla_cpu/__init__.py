@@ -62,8 +62,8 @@ class XlaCpu(Xla):
         return [
             layouts.long_rows(self.profile),
             Lowering(with_forward_convolutions, Place.TRIP),
-            Lowering(with_two_level_top_k, Place.NO_LOOPS, takes_memory=True),
-            Lowering(with_fast_products, Place.OUTSIDE, takes_memory=True),
+            Lowering(with_two_level_top_k, Place.FINISHED, takes_memory=True),
+            Lowering(with_fast_products, Place.OUTSIDE | Place.BODY, takes_memory=True),
             Lowering(with_folded_products, Place.BODY),
             Lowering(with_fenced_reductions, Place.BODY),
             DYNAMIC_SLICES,

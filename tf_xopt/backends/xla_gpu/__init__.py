@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tf_xopt.backends.backend import Lowering, Rewrote
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
@@ -28,8 +28,8 @@ class XlaGpu(Xla):
     def partial_bytes(self, node: Node, tile: Sequence[int] | None = None) -> int:
         return partials.partial_bytes(node, tile)
 
-    def sibling_bytes(self, nodes: Sequence[Node]) -> dict[Node, int]:
-        return partials.sibling_bytes(nodes)
+    def sibling_bytes(self, nodes: Sequence[Node], waits: Mapping[Node, Sequence[Node]]) -> dict[Node, int]:
+        return partials.sibling_bytes(nodes, waits)
 
     @property
     def nested_launch_seconds(self) -> float:

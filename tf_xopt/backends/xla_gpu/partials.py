@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import or_
 
@@ -60,7 +60,7 @@ def partial_bytes(node: Node, tile: Sequence[int] | None = None) -> int:
     return _elements(runs, is_exact) * _element_bytes(node, x)
 
 
-def sibling_bytes(nodes: Sequence[Node]) -> dict[Node, int]:
+def sibling_bytes(nodes: Sequence[Node], waits: Mapping[Node, Sequence[Node]]) -> dict[Node, int]:
     """For each reduction, the partial results of others that may be stored at the same time.
 
     XLA runs reductions of one shape in a single kernel, unless one waits for another. They are put into
@@ -73,7 +73,8 @@ def sibling_bytes(nodes: Sequence[Node]) -> dict[Node, int]:
     ancestors: dict[Node, int] = {}
     families: dict[tuple[int, int], list[list[Node]]] = defaultdict(list)
     for node in nodes:
-        ancestors[node] = functools.reduce(or_, [ancestors[x.node] for x in node.inputs], bits.get(node, 0))
+        earlier = [*(x.node for x in node.inputs), *waits.get(node, ())]
+        ancestors[node] = functools.reduce(or_, map(ancestors.__getitem__, earlier), bits.get(node, 0))
         if node in sizes:
             chains = families[max(x.size for x in node.inputs), node.output.size]
             chain = next((chain for chain in chains if bits[chain[-1]] & ancestors[node]), None)

@@ -104,7 +104,7 @@ def is_network_op(node: Node) -> bool:
         # Multiplying out a square would square the condition number of what is under it.
         return node.inputs[0] is not node.inputs[1]
     if node.op in DIAGONAL_PARTS:
-        return not rule.remaps
+        return not rule.index_maps
     return rule.kind in (Kind.CONTRACTION, Kind.TRANSPOSE) or node.op in (
         "Sum", "Neg", "Conj", "Identity", "BroadcastTo", "DiagPart",
     )  # fmt: skip

@@ -123,7 +123,7 @@ def _keeps_rows(made: Node, given: Sequence[Listed | None], count: int) -> bool:
     return (
         is_uniform
         and label is not None
-        and not any(moved == label for _, moved in rule.remaps)
+        and not any(moved == label for _, moved in rule.index_maps)
         and all(
             term[:1] == (label,) and label not in term[1:] if x else label not in term
             for x, term in zip(given, terms)

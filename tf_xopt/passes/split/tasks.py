@@ -1,63 +1,51 @@
-"""Requests for tiles, and how a rule passes them from an op's result up to its operands."""
+"""What one trip of a loop computes: requests for tiles, and the tasks that make them.
+
+A request passes from an op's result to its operands by the op's rule, until it reaches a stored value.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from tf_xopt.graph.ir import Node, Value
-from tf_xopt.rules import Kind, Rule, rule_for
+from tf_xopt.graph.ir import Node, Value, post_order
+from tf_xopt.graph.types import TensorType
+from tf_xopt.rules import Kind, Rule, rule_for, traits
+from tf_xopt.rules.regions import LOOP, Clip, Listed, Region, Window, mapped
 from tf_xopt.rules.rule import Label
-
-
-class Frame:
-    """Which positions along an axis a trip of the loop covers.
-
-    `ROOT` is the loop's own run of positions. Any other frame is where an op such as a slice or a
-    gather reads its operand, when its result is cut by the parent frame.
-    """
-
-    __slots__ = ("extent", "label", "operand", "task")
-
-    def __init__(self, task: Task | None = None, operand: int = 0, label: Label = 0, extent: int = 0) -> None:
-        self.task, self.operand, self.label = task, operand, label
-        self.extent = extent  # how many positions all trips cover together; 0 for the axis's own length
-
-
-ROOT = Frame()
-Cut = tuple[Frame | None, ...]  # for each axis; None where it is whole
-
-
-def hull(cuts: Iterable[Cut]) -> Cut:
-    """The smallest tile that holds all of these."""
-    return tuple(frames[0] if len(set(frames)) == 1 else None for frames in zip(*cuts))
 
 
 class Request(NamedTuple):
     """A tile of a value."""
 
     value: Value
-    cut: Cut
+    region: Region
 
     @property
     def is_whole(self) -> bool:
-        return not any(self.cut)
+        return not any(self.region)
 
-    def share(self, fraction: float) -> float:
-        """The part of the value in one tile, if a trip covers this fraction of the loop."""
-        share = 1.0
-        for frame, n in zip(self.cut, self.value.shape):
-            if frame:
-                share *= fraction * (frame.extent or n) / n
-        return share
+    def type(self, tile: int, units: int) -> TensorType:
+        """For a trip that takes `tile` of the loop's `units`."""
+        sizes = (
+            window.size(tile, units) if window else n for window, n in zip(self.region, self.value.shape)
+        )
+        return TensorType(self.value.dtype, tuple(sizes))
 
 
 class Task(NamedTuple):
-    """Running a node on one tile, with these of its labels cut."""
+    """Running a node on one tile. `cuts` has a window for some of its rule's labels; the rest are whole."""
 
     node: Node
-    cuts: tuple[tuple[Label, Frame], ...]
+    cuts: tuple[tuple[Label, Window], ...]
+
+    @staticmethod
+    def along(node: Node, label: Label) -> Task:
+        """The task whose trips go through one of the node's indices from end to end."""
+        return Task(node, ((label, Window(LOOP, Task(node, ()).extent(label))),))
 
     @property
     def rule(self) -> Rule:
@@ -67,7 +55,9 @@ class Task(NamedTuple):
 
     @property
     def is_reducing(self) -> bool:
-        return any(label in self.rule.reduced for label, _ in self.cuts)
+        """Whether it cuts a reduced index, and so gives a partial result."""
+        reduced = self.rule.reduced
+        return bool(reduced) and any(label in reduced for label, _ in self.cuts)
 
     def extent(self, label: Label) -> int:
         """The length of the axis that has this label, on the result if it is there."""
@@ -81,46 +71,146 @@ class Task(NamedTuple):
         cuts = dict(self.cuts)
         return Request(self.node.outputs[index], tuple(map(cuts.get, self.rule.results[index])))  # type: ignore[arg-type]
 
+    def windows(self) -> dict[Label, Window]:
+        """The cuts, kept within their axes if the op may raise on the arbitrary values beyond."""
+        node, windows = self.node, dict(self.cuts)
+        divides = node.op in traits.INTEGER_DIVISION and node.output.dtype.is_integer
+        if divides or node.op in traits.GATHERS or self.rule.kind is Kind.OTHER:
+            for label, window in self.cuts:
+                if not window.stays_within(length := self.extent(label)):
+                    windows[label] = mapped(window, Clip(length))
+        return windows
+
+    def hull(self, other: Task, tile_bytes: float) -> Task | None:
+        """One task that makes both tasks' tiles, if those overlap when each has about this size."""
+        if [label for label, _ in self.cuts] != [label for label, _ in other.cuts]:
+            return None
+        cuts = []
+        for (label, ours), (_, theirs) in zip(self.cuts, other.cuts):
+            size = max(2, min(1 / 2, tile_bytes / self.node.output.nbytes) * self.extent(label))
+            if (window := ours.hull(theirs, size)) is None:
+                return None
+            cuts.append((label, window))
+        return Task(self.node, tuple(cuts))
+
 
 class Tasks:
-    """Works out tasks and their operands, once each, so that equal requests are equal objects."""
+    """Passes requests through the rules of one graph, and remembers the answers."""
 
     def __init__(self) -> None:
-        self.operands = functools.cache(self._operands)
-        self.making = functools.cache(self._making)
+        self.operands = functools.cache(_operands)
+        self.making = functools.cache(_making)
 
-    @staticmethod
-    def _operands(task: Task) -> list[Request]:
-        rule, cuts = task.rule, dict(task.cuts)
-        requests = []
-        for position, value in enumerate(task.node.inputs):
-            labels = rule.operands[position] if position < len(rule.operands) else ()
-            frames = {label: cuts[label] for label in labels if label in cuts}
-            for label, frame in frames.items():
-                if (position, label) in rule.remaps:
-                    frames[label] = Frame(task, position, label, frame.extent or task.extent(label))
-            cut = tuple(map(frames.get, labels)) if frames else (None,) * value.rank  # type: ignore[arg-type]
-            requests.append(Request(value, cut))
-        return requests
 
-    @staticmethod
-    def _making(request: Request) -> Task | None:
-        """The task that computes a tile, or None if the value's op cannot make just that part."""
-        value = request.value
-        rule = rule_for(value.node)
-        if rule is None:
+def _operands(task: Task) -> list[Request]:
+    """The tile of each operand that a task reads."""
+    rule, node, windows = task.rule, task.node, task.windows()
+
+    def request(position: int) -> Request:
+        value = node.inputs[position]
+        if position >= len(rule.operands) or not rule.operands[position]:
+            return Request(value, (None,) * value.rank)
+        region = []
+        for label, length in zip(rule.operands[position], value.shape):
+            window = None if label is None else windows.get(label)
+            if window and label is not None:
+                if map := rule.index_maps.get((position, label)):
+                    window = mapped(window, map, request(map.operand) if isinstance(map, Listed) else None)
+                elif rule.kind is Kind.RESHAPE:
+                    window = window.regrouped(task.extent(label), length)
+            region.append(window)
+        return Request(value, tuple(region))
+
+    return [request(position) for position in range(len(node.inputs))]
+
+
+def _making(request: Request) -> Task | None:
+    """The task that computes a tile, or None if the value's op cannot make just that part."""
+    value = request.value
+    rule = rule_for(value.node)
+    if rule is None:
+        return None
+    cuts = {}
+    for label, window, length in zip(rule.results[value.index], request.region, value.shape):
+        if window is None:
+            continue
+        if label is None or (rule.needs_runs and not (window.is_run and window.stays_within(length))):
             return None
-        cuts = {}
-        for axis, (label, frame) in enumerate(zip(rule.results[value.index], request.cut)):
-            if frame is None:
-                continue
-            if label is None:
+        if rule.kind is Kind.RESHAPE:
+            operand_length = value.node.inputs[0].shape[rule.operands[0].index(label)]
+            if window.regrouped(length, operand_length) is None:
                 return None
-            if frame is not ROOT:
-                regroups = rule.kind is Kind.RESHAPE and (
-                    value.node.inputs[0].shape[rule.operands[0].index(label)] != value.shape[axis]
-                )
-                if regroups or rule.needs_runs:
-                    return None
-            cuts[label] = frame
-        return Task(value.node, tuple(sorted(cuts.items(), key=lambda item: item[0])))
+        cuts[label] = window
+    return Task(value.node, tuple(sorted(cuts.items(), key=lambda cut: cut[0])))
+
+
+class Result(NamedTuple):
+    """What a loop gives for one sink: partial results to merge, or tiles to put side by side."""
+
+    sink: Task
+    values: tuple[Value, ...]  # the sink's results that the loop gives; all of them if it is reducing
+
+    def part_types(self, tile: int, units: int) -> list[TensorType]:
+        """What one trip gives."""
+        if (combiner := self.sink.rule.combiner) and self.sink.is_reducing:
+            return combiner.state_types(self.sink.node)
+        return [self.sink.result(value.index).type(tile, units) for value in self.values]
+
+    def axis(self, value: Value) -> int:
+        """The axis along which the tiles of one of the values lie."""
+        return next(axis for axis, window in enumerate(self.sink.result(value.index).region) if window)
+
+
+@dataclass(frozen=True)
+class Body:
+    """All that a trip does, whatever the size of its tile."""
+
+    results: tuple[Result, ...]
+    units: int  # the loop's length. Every window's scale is a multiple of it, and a tile is a number of them
+    # The task whose tile holds each requested one. Any other request is read from a stored value.
+    makers: Mapping[Request, Task] = field(hash=False)
+    tasks: Tasks = field(default_factory=Tasks, compare=False)
+
+    def giving_only(self, wanted: Container[Value]) -> Body:
+        """Without the results that nothing wants, or the tasks that only they need."""
+        results = tuple(
+            Result(sink, values if sink.is_reducing else tuple(v for v in values if v in wanted))
+            for sink, values in self.results
+            if any(value in wanted for value in values)
+        )
+        return self if results == self.results else replace(self, results=results)
+
+    @cached_property
+    def order(self) -> list[Task]:
+        """The tasks, each after those that it needs."""
+        return post_order((result.sink for result in self.results), self.prerequisites)
+
+    def prerequisites(self, task: Task) -> list[Task]:
+        """The tasks that make this one's operands, after those that list the positions to read them at."""
+        operands, maps = self.tasks.operands(task), task.rule.index_maps.values()
+        lists = [operands[map.operand] for map in maps if isinstance(map, Listed)]
+        return [self.makers[request] for request in (*lists, *operands) if request in self.makers]
+
+    @cached_property
+    def reads(self) -> Sequence[Request]:
+        """The tiles that come from stored values."""
+        requests = dict.fromkeys(request for task in self.order for request in self.tasks.operands(task))
+        return [request for request in requests if request not in self.makers]
+
+    @cached_property
+    def operands(self) -> Sequence[Value]:
+        """The stored values that are handed to the loop. It makes its own constants."""
+        values = dict.fromkeys(request.value for request in self.reads)
+        return [value for value in values if value.contents is None and not value.extents]
+
+    @cached_property
+    def least_tile(self) -> int:
+        return max(least_tile(result.sink, self.units) for result in self.results)
+
+
+def least_tile(sink: Task, units: int) -> int:
+    """The fewest units in a tile that this sink can work with, as a top-k needs k."""
+    if not sink.is_reducing or sink.rule.combiner is None:
+        return 1
+    positions_per_unit = sink.extent(sink.cuts[0][0]) // units
+    return -(-sink.rule.combiner.least_tile(sink.node) // positions_per_unit)

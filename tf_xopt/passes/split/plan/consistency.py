@@ -16,27 +16,26 @@ from collections import defaultdict
 from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.same_bits.meetings import Meeting, Tag, meetings_in
-from tf_xopt.passes.split import recipes
-from tf_xopt.passes.split.anchors import anchored
-from tf_xopt.passes.split.comparisons import cuttable_axes, pin
-from tf_xopt.passes.split.loops import Loop, smallest_form
-from tf_xopt.passes.split.recipes import Choice, Limits
-from tf_xopt.passes.split.tasks import ROOT
+from tf_xopt.passes.split.plan import recipes
+from tf_xopt.passes.split.plan.grouping import Group, smallest_form
+from tf_xopt.passes.split.plan.recipes import Choice, Limits
+from tf_xopt.passes.split.prepare.anchors import anchored
+from tf_xopt.passes.split.prepare.comparisons import cuttable_axes, pin
 
 
 def choose_consistently(graph: Graph, limits: Limits, backend: Backend, merges_loops: bool) -> Choice:
     forced: set[Tag] = set()
     stored: set[Tag] = set()
     while True:
-        pins = pin(graph, limits.floor, forced, stored)
+        pins = pin(graph, limits.always_stored, forced, stored)
         choice = recipes.choose(pins, limits, backend, merges_loops)
-        meetings = meetings_in(pins.graph, limits.floor)
+        meetings = meetings_in(pins.graph, limits.always_stored)
         placement = _Placement(choice)
         broken = {meeting.tag for meeting in meetings if not placement.is_consistent(meeting)}
         costly = {meeting.tag for meeting in meetings if _stores_too_much(meeting, choice, limits.cap)}
         before = (graph, len(forced), len(stored))
         for tag in sorted((broken | costly) - stored):
-            meeting = next((m for m in meetings_in(graph, limits.floor) if m.tag == tag), None)
+            meeting = next((m for m in meetings_in(graph, limits.always_stored) if m.tag == tag), None)
             if meeting is None:  # an anchor has replaced it
                 continue
             can_pin = bool(cuttable_axes(meeting))
@@ -70,11 +69,11 @@ class _Placement:
 
     def __init__(self, choice: Choice) -> None:
         self._recipes = choice.recipes
-        self._sink_of = {node: loop for loop in choice.models for node in loop.sinks}
-        self._running: dict[Node, set[Loop]] = defaultdict(set)
-        for loop in choice.models:
-            for task in loop.tasks:
-                self._running[task.node].add(loop)
+        self._sink_of = {node: loop for loop in choice.groups for node in loop.sinks}
+        self._running: dict[Node, set[Group]] = defaultdict(set)
+        for loop in choice.groups:
+            for node in loop.tasks:
+                self._running[node].add(loop)
 
     def is_consistent(self, meeting: Meeting) -> bool:
         subject, node = meeting.subject, meeting.node
@@ -82,16 +81,16 @@ class _Placement:
             return self._running[subject.node] <= {self._sink_of.get(subject.node)}
         if node is None:
             return self._is_one_computation(subject, self._running[subject.node], None)
-        places: set[Loop | None] = {*self._running[node]}
+        places: set[Group | None] = {*self._running[node]}
         if not self._recipes.issuperset(node.outputs):
             places.add(self._sink_of.get(node))
         return all(self._is_one_computation(subject, self._loops_behind(meeting, p), p) for p in places)
 
-    def _loops_behind(self, meeting: Meeting, place: Loop | None) -> set[Loop]:
+    def _loops_behind(self, meeting: Meeting, place: Group | None) -> set[Group]:
         """The loops whose tiles of the subject reach the meeting, where it runs in this place."""
         subject, ways = meeting.subject, {meeting.subject, *meeting.bridge}
 
-        def makers(step: tuple[Node, Loop | None]) -> list[tuple[Node, Loop | None]]:
+        def makers(step: tuple[Node, Group | None]) -> list[tuple[Node, Group | None]]:
             node, loop = step
             operands = [x for x in node.inputs if x in ways]
             return [
@@ -104,8 +103,10 @@ class _Placement:
         return {loop for node, loop in steps if node is subject.node and loop}
 
     @staticmethod
-    def _is_one_computation(subject: Value, loops: set[Loop], place: Loop | None) -> bool:
+    def _is_one_computation(subject: Value, loops: set[Group], place: Group | None) -> bool:
         """Unless a loop uses its tiles on the spot, they must not overlap."""
         return len(loops) < 2 and all(
-            loop is place or ROOT in loop.hulls.get(subject, [ROOT]) for loop in loops
+            any(window and window.partitions(n) for window, n in zip(task.result(0).region, subject.shape))
+            for loop in loops - {place}
+            for task in loop.tasks[subject.node]
         )

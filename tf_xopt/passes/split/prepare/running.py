@@ -9,7 +9,7 @@ from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.same_bits.meetings import is_meeting
-from tf_xopt.passes.split.self_reference import keeps_values, path_from_reduction
+from tf_xopt.passes.split.prepare.self_reference import keeps_values, path_from_reduction
 from tf_xopt.rules import rule_for, traits
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.slicing import split_operands
@@ -17,7 +17,7 @@ from tf_xopt.rules.softmax import is_at, spelled_out
 from tf_xopt.rules.statistics import EXP_SUM, SPREAD, finite_or_zero
 
 
-def is_one_long_row(node: Node, most_bytes: float) -> bool:
+def _is_one_long_row(node: Node, most_bytes: float) -> bool:
     """Whether a composite op is too large, and has no axis to cut unless it is spelled out."""
     rule = rule_for(node) if node.op in traits.COMPOSITE else None
     if rule is None or max(value.nbytes for value in node.inputs) <= most_bytes:
@@ -25,10 +25,18 @@ def is_one_long_row(node: Node, most_bytes: float) -> bool:
     return all(label is None or n == 1 for label, n in zip(rule.results[0], node.output.shape))
 
 
-def with_running_state(
-    graph: Graph, composites: Collection[Node], subjects: Collection[Value], is_compiled: bool
+def with_cuttable_statistics(
+    graph: Graph, blockers: Collection[Node], reducing: Collection[Node], most_bytes: float, is_compiled: bool
 ) -> Graph:
-    """Spells out these composite ops, and fuses the two passes of statistics of these values."""
+    """Spells out the composite ops that are in a loop's way, and those with one row above `most_bytes`.
+
+    `reducing` holds the sinks that loops reduce tile by tile. Where one is the first pass of a statistic,
+    such as the mean of a variance, the second pass is fused with it.
+    """
+    composites = {*blockers, *(node for node in graph.nodes if _is_one_long_row(node, most_bytes))}
+    subjects = {node.inputs[0] for node in reducing if node.op in ("Max", "Mean")}
+    if not composites and not subjects:
+        return graph
     rewriter = Rewriter(graph, is_compiled)
     changed = bool(composites)
 

@@ -18,7 +18,7 @@ from tf_xopt.graph.types import BOOL, INT64
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.marking import retagged, with_meetings, without_idle_tags
 from tf_xopt.passes.same_bits.meetings import Meeting, tags_of
-from tf_xopt.passes.split.comparisons import private_copies
+from tf_xopt.passes.split.prepare.comparisons import private_copies
 from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.continuity import is_zero

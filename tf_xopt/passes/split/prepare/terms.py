@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.same_bits.meetings import tags_of
-from tf_xopt.passes.split.self_reference import keeps_values
+from tf_xopt.passes.split.prepare.self_reference import keeps_values
 from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.continuity import is_zero
 

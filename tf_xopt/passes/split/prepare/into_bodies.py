@@ -12,7 +12,7 @@ from tf_xopt.graph.subgraphs import with_more_operands
 from tf_xopt.passes.same_bits.marking import without_idle_tags
 from tf_xopt.passes.same_bits.meetings import Tag, made_from, tags_met_in, tags_of
 from tf_xopt.passes.same_bits.verifier import broken_tags
-from tf_xopt.passes.split.forward_results import with_results_recomputed
+from tf_xopt.passes.split.prepare.forward_results import with_results_recomputed
 from tf_xopt.rules import rule_for
 from tf_xopt.rules.elementwise import ONCE
 

@@ -16,11 +16,12 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.same_bits.marking import once, retagged
 from tf_xopt.passes.same_bits.meetings import Meeting, Tag, is_meeting, meetings_in, tags_of
-from tf_xopt.passes.split.self_reference import core, path_from_reduction
-from tf_xopt.passes.split.tasks import ROOT, Task, Tasks, hull
-from tf_xopt.passes.split.terms import Axes, with_separate_terms
+from tf_xopt.passes.split.prepare.self_reference import core, path_from_reduction
+from tf_xopt.passes.split.prepare.terms import Axes, with_separate_terms
+from tf_xopt.passes.split.tasks import Task, Tasks
 from tf_xopt.rules import rule_for
 from tf_xopt.rules.elementwise import ONCE
+from tf_xopt.rules.regions import common_region
 
 
 @dataclass
@@ -49,16 +50,16 @@ def cuttable_axes(meeting: Meeting) -> Axes:
         return frozenset()
     tasks, bridge, found = Tasks(), set(meeting.bridge), set[int]()
     for label in rule.free:
-        pending: list[Task | None] = [Task(meeting.node, ((label, ROOT),))]
-        seen, cuts = set(), []
+        pending: list[Task | None] = [Task.along(meeting.node, label)]
+        seen, regions = set(), []
         while pending and None not in pending:
             for request in tasks.operands(pending.pop()):
                 if request.value is meeting.subject:
-                    cuts.append(request.cut)
+                    regions.append(request.region)
                 elif request.value in bridge and request not in seen:
                     seen.add(request)
                     pending.append(None if request.is_whole else tasks.making(request))
-        found.update(axis for axis, frame in enumerate(hull(cuts)) if frame and not pending)
+        found.update(axis for axis, window in enumerate(common_region(regions)) if window and not pending)
     return frozenset(found)
 
 

@@ -1,0 +1,70 @@
+"""Which ops must wait for which, so that a back end keeps to an order of low memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+
+from tf_xopt.cost import schedulers
+from tf_xopt.cost.heap import Heap, Simulation
+from tf_xopt.graph.ir import Graph, Node, Value
+
+
+def order_to_hold(
+    graph: Graph, heap: Heap, scheduler: str, exempt: Container[Node] = ()
+) -> tuple[list[Node], dict[Node, list[Node]]] | None:
+    """The order, and for some nodes the earlier ones to wait for. None if the back end's own is as good.
+
+    Nodes that are `exempt` neither wait nor are waited for.
+    """
+    order = schedulers.schedule(graph, heap, scheduler)
+    if heap.backend.has_predictable_order and heap.simulate(order).peak >= heap.expected().peak:
+        return None
+    waits: dict[Node, list[Node]] = {}
+    for device in sorted(heap.devices) or [""]:
+        others = heap.devices - {device}
+        together = [node for node in order if node.device not in others and node not in exempt]
+        for node, earlier in _waits(together, heap).items():
+            waits.setdefault(node, []).extend(earlier)
+    return order, waits
+
+
+def held_run(graph: Graph, heap: Heap, scheduler: str) -> Simulation:
+    """What the graph is expected to take once it is held, without building it so."""
+    if not (held := order_to_hold(graph, heap, scheduler)):
+        return heap.expected()
+    backend, (order, wanted) = heap.backend, held
+    waits = {node: earlier for node, earlier in wanted.items() if backend.can_wait(node)}
+    run = heap.eager(order, waits)
+    last_use = heap.last_uses(run.order)
+    for step, node in enumerate(run.order):
+        copied = backend.copied_to_hold(node) if node in waits else None
+        if copied and not (heap.sizes[copied] and last_use[copied] == step):  # else the copy is in place
+            run.live[step] += copied.nbytes
+    return run
+
+
+def _waits(order: Sequence[Node], heap: Heap) -> dict[Node, list[Node]]:
+    """For each op that allocates much, the ops since the last such one that use much memory."""
+    waits: dict[Node, list[Node]] = {}
+    busy: dict[Node, None] = {}
+    carriers: dict[Value, set[Node]] = {}  # light values, with the busy ops that they already follow
+    is_heavy: dict[Value, bool] = defaultdict(bool)
+    for node in order:
+        for value in node.outputs:
+            is_heavy[value] = heap.sizes[value] >= heap.heavy_from or any(
+                is_heavy[x] for x in heap.views.get(value, ())
+            )
+        followed = {p for x in node.inputs for p in (x.node, *carriers.get(x, ())) if p in busy}
+        allocates = heap.demand[node] >= heap.heavy_from
+        if not (allocates or any(is_heavy[x] for x in node.inputs)) or heap.is_view(node):
+            carriers.update((value, followed) for value in node.outputs if followed)
+            continue
+        for predecessor in followed:
+            del busy[predecessor]
+        if allocates:
+            if busy:
+                waits[node] = list(busy)
+            busy.clear()
+        busy[node] = None
+    return waits

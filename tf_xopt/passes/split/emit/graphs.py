@@ -1,0 +1,113 @@
+"""A plan's steps, as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from tf_xopt.backends import Backend
+from tf_xopt.backends.backend import Place
+from tf_xopt.graph.ir import INTERNAL, PARAMETER, Graph, Node, Value
+from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.passes.context import Note
+from tf_xopt.passes.split.emit.loops import WhileLoop
+from tf_xopt.passes.split.emit.lowering import Lowerer
+from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Role
+from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.rules import rule_for
+from tf_xopt.rules.rule import Tile
+
+
+class Emitter:
+    """`ceiling` is the user's, on a tensor of a trip.
+
+    With `shares_bodies`, loops that do the same work on different operands get one body. It is then lowered,
+    checked and exported once, and its ops have the names of the first loop's.
+    """
+
+    def __init__(self, ceiling: float, shares_bodies: bool) -> None:
+        self._lowerer = Lowerer(ceiling)
+        self._shared: dict[Hashable, Graph] | None = {} if shares_bodies else None
+
+    @property
+    def notes(self) -> list[Note]:
+        return list(self._lowerer.notes.values())
+
+    def graph(self, plan: Plan) -> Graph:
+        """The plan's own graph, and the same object, if there is nothing to do."""
+        return self._lowered(plan, Place.OUTSIDE if plan.changes_graph else Place.NO_LOOPS)
+
+    def trip(self, loop: Loop, units: int, inner: Plan | None, backend: Backend) -> Graph:
+        graph = self._steps(inner, Place.BODY) if inner else trip_graph(loop.body, units, backend.is_compiled)
+        return self._lowerer.trip(graph, backend, loop.is_turned)
+
+    def loop(self, rewriter: Rewriter, loop: Loop, division: Division, zero: Value, backend: Backend) -> Node:
+        """Adds a loop, and makes its results stand for the sinks'. All of its work depends on `zero`."""
+        tile, left, _ = division
+        first = self.trip(loop, left, loop.inner_remainder, backend) if left else None
+        built = WhileLoop(
+            rewriter, loop, division, backend, self.trip(loop, tile, loop.inner, backend), first, zero
+        )
+        body = self._lowerer.within(
+            loop.room, self._share(built.body), backend, Place.BODY, is_loop_body=True
+        )
+        return built.finish(self._share(built.condition), body)
+
+    def _share(self, graph: Graph) -> Graph:
+        return graph if self._shared is None else self._shared.setdefault(graph.structure(), graph)
+
+    def _lowered(self, plan: Plan, place: Place) -> Graph:
+        graph = self._steps(plan, place)
+        return self._lowerer.within(plan.budget, graph, plan.backend, place, plan.role is Role.LOOP_BODY)
+
+    def _steps(self, plan: Plan, place: Place) -> Graph:
+        backend = plan.backend
+        subgraphs = {
+            old: new
+            for step in plan.steps
+            if isinstance(step, Compute)
+            for old, nested in zip(step.node.subgraphs, step.nested)
+            if (new := self._lowered(nested, place)) is not old
+        }
+        if plan.keeps_graph and not subgraphs:
+            return plan.graph
+        rewriter = Rewriter(plan.graph, backend.is_compiled)
+        last_loop: Node | None = None
+        last_step: Sequence[Node] = ()
+        for step in plan.steps:
+            if isinstance(step, Loop):
+                sinks = [result.sink.node for result in step.body.results]
+                rewriter.stand_for(sinks[0], [task.node for task in step.body.order])
+                last_loop = self.loop(
+                    rewriter, step, step.division, backend.zero_after(rewriter, last_loop), backend
+                )
+                last_step = (last_loop,)
+                rewriter.stand_ins.update(dict.fromkeys(sinks, last_step))
+            elif not isinstance(step, Compute):
+                raise NotImplementedError(f"{type(step).__name__} cannot be emitted")
+            elif step.node.op != PARAMETER:
+                _compute(rewriter, step.node, subgraphs, backend, last_step if step.waits else None)
+                last_step = rewriter.stand_ins[step.node]
+        return rewriter.result()
+
+
+def _compute(
+    rewriter: Rewriter,
+    node: Node,
+    subgraphs: dict[Graph, Graph],
+    backend: Backend,
+    after: Sequence[Node] | None,
+) -> None:
+    rewriter.stand_for(node)
+    inputs = [rewriter.values[value] for value in node.inputs]
+    for value in node.outputs:  # from an earlier step that computed the same node
+        rewriter.values.pop(value, None)
+    if after is not None:
+        inputs = backend.waiting_for(rewriter, inputs, after)
+    if node.subgraphs:
+        rewriter.replace(
+            node, rewriter.copy(node, inputs, node.attrs_with(lambda old: subgraphs.get(old, old)))
+        )
+    elif node.op.startswith(INTERNAL) and (rule := rule_for(node)):  # its rule spells it out in stock ops
+        rewriter.replace(node, Tile(rewriter, node, rule, inputs, {}).build())
+    else:
+        rewriter.replace(node, rewriter.copy(node, inputs))

@@ -1,0 +1,141 @@
+"""A planned loop as a While op.
+
+Its state is a counter, then what each collector carries, then the first unit and the body's operands, which
+never change. If the tile does not divide the axis, the remainder runs before the loop and starts that state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+
+from tf_xopt.backends import Backend
+from tf_xopt.backends.backend import Collector, Tiled
+from tf_xopt.graph.attributes import ShapeAttr
+from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.graph.types import TensorType
+from tf_xopt.passes.split.plan.plan import Division, Loop
+from tf_xopt.passes.split.tasks import Task
+
+
+class WhileLoop:
+    """Adds what comes before the loop, and makes its `body` and `condition`. `finish` adds the loop."""
+
+    def __init__(
+        self,
+        rewriter: Rewriter,
+        loop: Loop,
+        division: Division,
+        backend: Backend,
+        trip: Graph,
+        remainder: Graph | None,
+        zero: Value,
+    ) -> None:
+        self._rewriter, self._loop, self._division = rewriter, loop, division
+        self._collectors, self._widths = _collectors(loop, division, backend)
+        origin = rewriter.cast(zero, trip.parameters[0].dtype)
+        stored = [rewriter.values[value] for value in loop.body.operands]
+        firsts: Sequence[Sequence[Value] | None] = [None] * len(self._collectors)
+        if remainder:
+            firsts = self._grouped(rewriter.inline(remainder, [origin, *stored]))
+        state = [v for c, first in zip(self._collectors, firsts) for v in c.start(rewriter, origin, first)]
+        self._operands = [rewriter.ints(0), *state, rewriter.plus(origin, division.remainder), *stored]
+        self.body, self.condition = self._body(trip), self._condition()
+
+    def finish(self, condition: Graph, body: Graph) -> Node:
+        rewriter, operands = self._rewriter, self._operands
+        node = rewriter.add(
+            "StatelessWhile",
+            operands,
+            [value.type for value in operands],
+            cond=condition,
+            body=body,
+            output_shapes=tuple(ShapeAttr.of(value.shape) for value in operands),
+            parallel_iterations=1,
+        )
+        node.trips = int(self._division.trips)
+        states = zip(self._collectors, self._grouped(node.outputs[1:]))
+        results = [value for collector, state in states for value in collector.finish(rewriter, state)]
+        rewriter.values.update(zip((v for result in self._loop.body.results for v in result.values), results))
+        return node
+
+    def _body(self, trip: Graph) -> Graph:
+        builder = self._inner_builder()
+        counter, *rest = builder.parameters
+        first_unit, *stored = rest[sum(self._widths) :]
+        done = builder.times(builder.cast(counter, first_unit.dtype), self._division.tile)
+        unit = builder.map("AddV2", done, first_unit)
+        parts = self._grouped(builder.inline(trip, [unit, *stored]))
+        state = [
+            value
+            for collector, old, new in zip(self._collectors, self._grouped(rest), parts)
+            for value in collector.step(builder, old, new, counter, unit)
+        ]
+        return builder.finish("tile", [builder.plus(counter, 1), *state, first_unit, *stored])
+
+    def _condition(self) -> Graph:
+        builder = self._inner_builder()
+        return builder.finish(
+            "more_tiles", [builder.map("Less", builder.parameters[0], self._division.trips)]
+        )
+
+    def _inner_builder(self) -> Builder:
+        """With a parameter for each part of the state."""
+        builder = Builder(self._rewriter.is_compiled)
+        builder.origin, builder.device = self._rewriter.origin, self._rewriter.device
+        for value in self._operands:
+            builder.parameter(value.type)
+        return builder
+
+    def _grouped(self, values: Sequence[Value]) -> list[list[Value]]:
+        """The first values, in a list for each collector."""
+        remaining = iter(values)
+        return [list(islice(remaining, width)) for width in self._widths]
+
+
+def _collectors(loop: Loop, division: Division, backend: Backend) -> tuple[list[Collector], list[int]]:
+    """The collectors, and how many values each carries."""
+    collectors: list[Collector] = []
+    widths: list[int] = []
+    has_remainder = division.remainder > 0
+    for result in loop.body.results:
+        if result.sink.is_reducing:
+            types = loop.state_types(result)
+            collectors.append(_Reduction(result.sink, types, has_remainder))
+            widths.append(len(types))
+            continue
+        for value in result.values:
+            axis = result.axis(value)
+            stride = value.shape[axis] // loop.body.units
+            collectors.append(backend.collector(Tiled(value, axis, stride, division.trips, has_remainder)))
+            widths.append(1)
+    return collectors, widths
+
+
+class _Reduction(Collector):
+    """Merges partial results with the op's combiner."""
+
+    def __init__(self, sink: Task, state_types: list[TensorType], has_remainder: bool) -> None:
+        assert sink.rule.combiner is not None
+        self._node, self._combiner, self._types = sink.node, sink.rule.combiner, state_types
+        self._is_started = has_remainder or self._combiner.starts_at_zero
+
+    def _as_state(self, builder: Builder, partial: Sequence[Value]) -> list[Value]:
+        return [builder.cast(value, type.dtype) for value, type in zip(partial, self._types, strict=True)]
+
+    def start(self, builder: Builder, zero: Value, first: Sequence[Value] | None) -> list[Value]:
+        return self._as_state(builder, first or [builder.zeros_from(zero, type) for type in self._types])
+
+    def step(
+        self, builder: Builder, state: list[Value], new: list[Value], trip: Value, unit: Value
+    ) -> list[Value]:
+        new = self._as_state(builder, new)
+        merged = self._combiner.merge(builder, self._node, state, new)
+        if self._is_started:
+            return merged
+        return [builder.select(builder.map("Equal", trip, 0), a, b) for a, b in zip(new, merged)]
+
+    def finish(self, builder: Builder, state: list[Value]) -> list[Value]:
+        return self._combiner.finish(builder, self._node, state)

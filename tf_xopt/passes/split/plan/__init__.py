@@ -1,0 +1,18 @@
+"""Decides which values are kept, which are made in tiles, and in which loops. It emits no op.
+
+A *recipe* is a value that is never stored: each tile of it is computed where it is needed. A *sink* is an op
+that reads a recipe and whose result is stored. A loop computes one or more sinks.
+
+`search.py` tries one cap on the size of a stored tensor after another. For each cap:
+
+1. `recipes.py` chooses the recipes, with `grouping.py` to gather their sinks into loops. `consistency.py`
+   has the graph prepared, and the choice made again, until the same-bits rule holds.
+2. `steps.py` puts those loops and the remaining ops in order.
+3. `pricing.py` finds what is live around each loop, from the shapes in `sketch.py`. What the budget leaves
+   is that loop's *room*.
+4. `sizing.py` gives each loop the tile that fits its room and that `timing.py` expects to be fastest. If no
+   tile will do, the loop's trip is planned by the same search, which nests loops.
+5. `pricing.py` prices the whole. The first plan that fits is the answer.
+
+`plan.py` has the result, and `printing.py` writes it out.
+"""

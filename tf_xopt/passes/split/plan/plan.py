@@ -1,0 +1,180 @@
+"""A plan, as plain data.
+
+| Move | How a plan says it |
+| --- | --- |
+| Keep a value | a `Compute` step |
+| Change the order | the order of the steps, with `waits` set where the back end must keep to it |
+| Drop a value and compute it again | a second `Compute` of its node, with `waits`; later steps read that |
+| Tile an index | a `Loop` |
+| Tile with a halo | a `Loop` whose windows have one |
+| Cut a user's loop into segments | `Segments` |
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tf_xopt.backends import Backend
+from tf_xopt.cost.heap import Footprint
+from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.types import TensorType
+from tf_xopt.passes.split.tasks import Body, Result
+
+# A float32 total of this many like terms, added one by one, is off by about one part in 100,000.
+_MOST_NARROW_TRIPS = 1024
+
+
+class Role(enum.Enum):
+    """What a graph is for, which decides what its outputs cost."""
+
+    FUNCTION = enum.auto()  # they are the caller's, and cost nothing
+    LOOP_BODY = enum.auto()  # of a user's loop: they count, unless they overwrite the state
+    TRIP = enum.auto()  # of a generated loop: each counts until it is merged into the loop's result
+
+    @staticmethod
+    def of(node: Node, subgraph: Graph) -> Role:
+        return Role.LOOP_BODY if subgraph is node.attrs.get("body") else Role.FUNCTION
+
+
+class Price(NamedTuple):
+    peak: int  # in bytes, the libraries' included
+    library: int = 0  # the part of the peak that libraries allocate, and keep
+    peak_outside_loops: int = 0  # smaller tiles cannot bring the peak below this
+    tensor_sizes: frozenset[int] = frozenset()  # of what it allocates, which decide the allocator's waste
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Runs a node on whole tensors. Each result is stored until its last use."""
+
+    node: Node
+    nested: tuple[Plan, ...] = ()  # for its branches, its body or its callee, in the order of its subgraphs
+    waits: bool = False  # whether it may start only once the step before it has finished
+
+
+class Division(NamedTuple):
+    """A loop's units, as `trips` tiles after a remainder. If the units are unknown, so are these."""
+
+    tile: int
+    remainder: int
+    trips: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs a body on one tile after another."""
+
+    body: Body
+    tile: int  # in units
+    is_turned: bool = True  # whether narrow tiles are turned on their side
+    # Plans for the graph of a trip and for that of the remainder, where they have loops of their own.
+    inner: Plan | None = None
+    inner_remainder: Plan | None = None
+    # What the planner knew. These follow from the rest, or do not change what the loop computes.
+    room: float = field(default=math.inf, compare=False)  # the bytes that it may take while it runs
+    footprint: Footprint = field(default=Footprint(), compare=False)  # the bytes that it will take
+    seconds: float = field(default=0, compare=False)
+
+    @property
+    def division(self) -> Division:
+        """XLA clamps a slice with a moving start, so a short last trip would count rows twice."""
+        tile, units, least = self.tile, self.body.units, self.body.least_tile
+        if not isinstance(units, Extent):
+            left = remainder(tile, units, least)
+            return Division(tile, left, (units - left) // tile)
+        # Some units always go before the loop, unless there are none.
+        spare = derived(units - least, "Maximum", derived(units - least, "Sub", units, least), 0)
+        trips = derived((units - least) // tile, "FloorDiv", spare, tile)
+        left = derived(tile + least - 1, "Sub", units, trips * tile)
+        # XLA compiles the body even for no trips, and its slices must then still lie within their operands.
+        return Division(derived(tile, "Minimum", units, tile), left, trips)
+
+    def state_types(self, result: Result) -> list[TensorType]:
+        """What the loop carries for a reduction. A long running total is kept in a wider type."""
+        node, combiner = result.sink.node, result.sink.rule.combiner
+        assert combiner is not None
+        types = combiner.state_types(node)
+        # A half-precision result is added up in float32 as it is.
+        if combiner.drifts and self.division.trips > _MOST_NARROW_TRIPS and not node.output.dtype.is_half:
+            return [type._replace(dtype=type.dtype.wider) for type in types]
+        return types
+
+
+def remainder(tile: int, units: int, least_tile: int) -> int:
+    """The units that go before the loop. A remainder too small to work with takes a whole tile along."""
+    left = units % tile
+    return left + tile if 0 < left < least_tile else left
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs a user's loop and its gradient in segments of `trips`, and keeps only the state between them.
+
+    The search does not choose this move, and a plan that has it can be printed but not priced or emitted.
+    """
+
+    forward: Node
+    backward: Node
+    trips: int
+
+
+Step = Compute | Loop | Segments
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run one graph. A node that no step names is a recipe, or is not needed."""
+
+    graph: Graph
+    backend: Backend
+    steps: tuple[Step, ...]
+    role: Role = Role.FUNCTION
+    budget: float = field(default=math.inf, compare=False)  # the bytes that it was meant to stay within
+    price: Price = field(default=Price(0), compare=False)
+    # Large values that could have been recipes, each with the op in the way. None means that it is faster so.
+    left_whole: Mapping[Value, Node | None] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def as_written(graph: Graph, backend: Backend, role: Role = Role.FUNCTION) -> Plan:
+        return Plan(graph, backend, tuple(map(Compute, graph.nodes)), role)
+
+    @property
+    def fits(self) -> bool:
+        return self.price.peak <= self.budget
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether it is over its budget whatever its tiles. The planner has then not chosen any."""
+        return self.price.peak_outside_loops > self.budget
+
+    @property
+    def least_peak(self) -> int:
+        """The budget that it calls for."""
+        return self.price.peak_outside_loops if self.is_hopeless else self.price.peak
+
+    @property
+    def keeps_graph(self) -> bool:
+        """Whether it runs each node once and whole, leaving aside the plans that are nested in it."""
+        return all(isinstance(step, Compute) and not step.waits for step in self.steps)
+
+    def walk(self) -> Iterator[Plan]:
+        """This plan and all that are nested in it."""
+        yield self
+        for step in self.steps:
+            for plan in nested_plans(step):
+                yield from plan.walk()
+
+    @property
+    def changes_graph(self) -> bool:
+        return not all(plan.keeps_graph for plan in self.walk())
+
+
+def nested_plans(step: Step) -> tuple[Plan, ...]:
+    if isinstance(step, Loop):
+        return tuple(plan for plan in (step.inner, step.inner_remainder) if plan)
+    return step.nested if isinstance(step, Compute) else ()

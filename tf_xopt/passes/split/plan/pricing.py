@@ -1,0 +1,147 @@
+"""What a plan takes in memory and in time, from shapes alone.
+
+The memory model is the one that later checks the emitted graph. Here it is given sketches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tf_xopt.backends import Backend
+from tf_xopt.cost import holding
+from tf_xopt.cost.heap import Footprint, Heap, Simulation, heap_of
+from tf_xopt.graph.ir import Node
+from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Price, Role, Step, nested_plans
+from tf_xopt.passes.split.plan.sketch import PlanSketch, Sketch, TripSketch
+from tf_xopt.passes.split.plan.timing import fused_values, seconds_when_whole
+from tf_xopt.passes.split.tasks import Body
+
+
+class Pricer:
+    """Prices the plans that differ from one only in their tiles and nested plans.
+
+    `scheduler` is what the schedule pass will hold the ops in order with, or None if that pass is off.
+    """
+
+    def __init__(self, plan: Plan, scheduler: str | None) -> None:
+        self._plan, self._scheduler = plan, scheduler
+        self.sketch = PlanSketch(plan)
+        is_loop_body = plan.role is Role.LOOP_BODY
+        if self.sketch.graph is plan.graph and not self.sketch.runners:
+            self._outline = heap_of(plan.graph, plan.backend, is_loop_body)
+        else:
+            nothing = dict.fromkeys(self.sketch.runners, Footprint())
+            self._outline = Heap(
+                self.sketch.graph, plan.backend, is_loop_body, self.sketch.footprints | nothing
+            )
+        # If all else is small there is no need to find a better order, for the rooms would be the same.
+        is_roomy = self._outline.expected().peak <= plan.budget / 16 or not self.sketch.runners
+        self._outline_run = self._run(self._outline, plan.budget if is_roomy else 0)
+        self.peak_outside_loops = self._outline_run.peak
+
+    def priced(self, steps: Sequence[Step]) -> Plan:
+        heap, run = self.simulate(steps)
+        price = _price(heap, run, self.peak_outside_loops)
+        if any(nested.is_hopeless for step in steps for nested in nested_plans(step)):
+            least = max(price.peak, int(self._plan.budget) + 1)
+            price = price._replace(peak=least, peak_outside_loops=least)
+        return replace(self._plan, steps=tuple(steps), price=price)
+
+    def lower_bound(self) -> Price:
+        return _price(self._outline, self._outline_run, self.peak_outside_loops)
+
+    def simulate(self, steps: Sequence[Step]) -> tuple[Heap, Simulation]:
+        if not self.sketch.runners:
+            return self._outline, self._outline_run
+        heap = self._outline.with_footprints(self._footprints(steps))
+        return heap, self._run(heap, self._plan.budget)
+
+    def rooms(self, steps: Sequence[Step] | None = None) -> dict[int, float]:
+        """For each loop or nested graph, by its step's position: the budget, less what is live around it.
+
+        Without `steps`, it is as if the others took no memory.
+        """
+        footprints = self._footprints(steps) if steps else dict.fromkeys(self.sketch.runners, Footprint())
+        run = self._run(self._outline.with_footprints(footprints), 0) if steps else self._outline_run
+        return {
+            self.sketch.runners[node]: self._plan.budget - live + sum(footprints[node])
+            for node, live in zip(run.order, run.live)
+            if node in footprints
+        }
+
+    def _footprints(self, steps: Sequence[Step]) -> dict[Node, Footprint]:
+        return {node: self.footprint(steps[position]) for node, position in self.sketch.runners.items()}
+
+    def footprint(self, step: Step) -> Footprint:
+        if isinstance(step, Loop):
+            return step.footprint
+        assert isinstance(step, Compute)
+        node, backend = step.node, self._plan.backend
+        if not step.nested:
+            return Footprint.of(node, backend)
+        parts = [Footprint.around(p.price.peak, p.price.library, p.backend == backend) for p in step.nested]
+        # A loop that is held runs one trip at a time.
+        return Footprint.of_any(parts, 1 if self._scheduler else backend.concurrent_trips(node))
+
+    def _run(self, heap: Heap, budget: float) -> Simulation:
+        return _run(self.sketch, heap, budget, self._scheduler)
+
+
+def priced(plan: Plan, scheduler: str | None) -> Plan:
+    """The plan with its price. Its loops and nested plans must have theirs."""
+    return Pricer(plan, scheduler).priced(plan.steps)
+
+
+def trip_price(
+    body: Body, tile: int, backend: Backend, budget: float = math.inf, scheduler: str | None = None
+) -> Price:
+    """For a trip with no loops of its own."""
+    sketch = TripSketch(body, tile, backend)
+    heap = Heap(sketch.graph, backend, False, sketch.footprints)
+    run = _run(sketch, heap, budget, scheduler)
+    return _price(heap, run, run.peak)
+
+
+def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Footprint:
+    """From the prices of its trip and of its remainder."""
+    body, merging, widening = loop.body, [0], 0
+    for result in body.results:
+        parts = [type.nbytes for type in result.part_types(loop.tile, body.units)]
+        if (combiner := result.sink.rule.combiner) and result.sink.is_reducing:
+            state = sum(type.nbytes for type in loop.state_types(result))
+            widening += state - sum(parts)
+            merging.append(state * (combiner.merge_copies + (state > sum(parts))))
+        else:
+            merging += [
+                n * backend.collection_copies(result.axis(v))[0] for n, v in zip(parts, result.values)
+            ]
+    working, library = Footprint.of_any([Footprint.around(trip.peak, trip.library) for trip in trips])
+    once = Footprint(working + widening + max(merging), library)
+    return once.repeated(trips[0].tensor_sizes, loop.division.trips, backend)
+
+
+def seconds(plan: Plan) -> float:
+    """The estimated time. A user's loop counts as one trip, and a branch as its dearest side."""
+    total, fused = 0.0, fused_values(plan.graph, plan.backend)
+    for step in plan.steps:
+        if isinstance(step, Loop):
+            total += step.seconds
+        elif isinstance(step, Compute):
+            total += max(
+                map(seconds, step.nested), default=seconds_when_whole([step.node], fused, plan.backend)
+            )
+    return total
+
+
+def _run(sketch: Sketch, heap: Heap, budget: float, scheduler: str | None) -> Simulation:
+    """As the schedule pass will leave it: in the back end's own order if that fits, and else held."""
+    free = heap.expected()
+    if free.peak <= budget or scheduler is None:
+        return free
+    return min(free, holding.held_run(sketch.graph, heap, scheduler), key=lambda run: run.peak)
+
+
+def _price(heap: Heap, run: Simulation, peak_outside_loops: int) -> Price:
+    return Price(run.peak, heap.library, peak_outside_loops, heap.tensor_sizes)

@@ -1,0 +1,216 @@
+"""Which values are recipes, for one cap on the size of a stored tensor."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from tf_xopt.backends import Backend
+from tf_xopt.graph.disjoint_sets import DisjointSets
+from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.passes.split.plan.grouping import Group, Grouper, Grouping, smallest_form
+from tf_xopt.passes.split.plan.timing import LoopModel, fused_values, seconds_when_whole
+from tf_xopt.passes.split.prepare.comparisons import Pins
+from tf_xopt.passes.split.tasks import Body
+from tf_xopt.rules import rule_for, traits
+from tf_xopt.rules.rule import why_no_rule
+
+# Where memory does not call for loops, they must promise to take at most this share of the time.
+_WORTHWHILE = 0.85
+_MOST_ALTERNATIVES = 3
+# Requests are merged if they overlap in a tile of this share of the cache, or of the ceiling on tiles.
+_SMALL_TILE = 1 / 4
+
+NO_SHARED_AXIS = "its readers and the ops that make it share no axis to cut further"
+
+
+def why_stored(graph: Graph, value: Value) -> str | None:
+    """What rules out making a value in tiles, if any one op does."""
+    for reader in sorted(graph.consumers[value], key=_is_our_boundary):
+        rule = rule_for(reader)
+        if rule is None and _is_our_boundary(reader):
+            return NO_SHARED_AXIS
+        if rule is None:
+            return f"it is read by {reader.origin.name!r}, and {why_no_rule(reader)}"
+        for position, operand in enumerate(reader.inputs):
+            if operand is value and not _has_index(
+                value, (*rule.operands, *[()] * len(reader.inputs))[position]
+            ):
+                return f"{reader.op} {reader.origin.name!r} needs all of it at once"
+    rule = rule_for(value.node)
+    if rule is None:
+        return NO_SHARED_AXIS if _is_our_boundary(value.node) else why_no_rule(value.node)
+    if not _has_index(value, rule.results[value.index]):
+        return f"{value.op} makes all of it at once"
+    return "a control edge waits for it" if value.node in graph.awaited else None
+
+
+def _is_our_boundary(node: Node) -> bool:
+    """A part of a loop, a barrier or a call that a pass made, whose name would tell the user nothing."""
+    return node.op != node.origin.op and (bool(node.subgraphs) or node.op.startswith(("Xla", "TensorList")))
+
+
+def _has_index(value: Value, labels: Iterable[int | None]) -> bool:
+    return any(label is not None and n > 1 for label, n in zip(labels, value.shape))
+
+
+def _candidates(graph: Graph, least_bytes: float) -> list[Value]:
+    """The values above this size that could be recipes."""
+    outputs = set(graph.outputs)
+    return [
+        value
+        for node in graph.nodes
+        for value in node.outputs
+        if value.nbytes > least_bytes and value not in outputs and why_stored(graph, value) is None
+    ]
+
+
+@dataclass
+class Limits:
+    """In bytes."""
+
+    always_stored: float  # values up to this size are never recipes, unless they are pinned to one
+    cap: float  # values above this size are never stored, if that can be helped
+    tile: float  # the ceiling on a tensor of a trip
+    counts_fused: bool  # whether these also hold for values that XLA would fuse away
+
+
+@dataclass
+class Choice:
+    """The recipes of one graph, and the loops that their sinks are in. The loops have no tiles yet."""
+
+    graph: Graph
+    model: Callable[[Body], LoopModel]
+    groups: dict[Group, Body] = field(default_factory=dict)
+    recipes: set[Value] = field(default_factory=set)
+    blocked: dict[Value, Node] = field(default_factory=dict)  # as in `Grouping`
+    faster_whole: list[Value] = field(default_factory=list)  # the largest of each part that needs no loop
+
+    def left_whole(self, least_bytes: float) -> dict[Value, Node | None]:
+        """As in `Plan`."""
+        blocked = {value: node for value, node in self.blocked.items() if value.nbytes > least_bytes}
+        return {**dict.fromkeys(self.faster_whole), **blocked}
+
+
+def choose(pins: Pins, limits: Limits, backend: Backend, merges_loops: bool) -> Choice:
+    """Decides for each connected part of the large values on its own, by estimated time."""
+    graph = pins.graph
+    large = dict.fromkeys(v for v in _candidates(graph, limits.always_stored) if v not in pins.stored)
+    # What an op without a rule gives must be stored, so it is stored in its smallest form.
+    kept = {}
+    for node in graph.nodes:
+        if node.outputs and node.op not in traits.GIVEN and not rule_for(node):
+            for value in smallest_form(graph, node.output, large)[1:]:
+                del large[value]
+                kept[node] = value
+    small_tile = _SMALL_TILE * min(limits.tile, backend.profile.cache_size)
+    grouper = Grouper(graph, {*large, *pins.fallbacks}, backend, small_tile, merges_loops)
+    chooser = _Chooser(pins, limits, backend, grouper)
+    choice = Choice(graph, chooser.model, blocked={value: node for node, value in kept.items()})
+    for part in _connected_parts(list(large), pins):
+        best = chooser.best_grouping(part)
+        grouper.settled += best.groups
+        choice.groups.update((group, chooser.body(group)) for group in best.groups)
+        choice.recipes |= best.recipes
+        choice.blocked.update(best.blocked)
+        if not best.groups and not best.blocked:
+            choice.faster_whole.append(max(part, key=lambda value: value.nbytes))
+    return choice
+
+
+def _connected_parts(large: list[Value], pins: Pins) -> list[list[Value]]:
+    """Two large values are in one part if an op reads or makes both."""
+    nodes: DisjointSets[Node] = DisjointSets()
+    for value in (*large, *pins.fallbacks):
+        for reader in pins.graph.consumers[value]:
+            nodes.join(value.node, reader)
+    parts = defaultdict(list)
+    for value in large:
+        parts[nodes.find(value.node)].append(value)
+    return list(parts.values())
+
+
+class _Chooser:
+    def __init__(self, pins: Pins, limits: Limits, backend: Backend, grouper: Grouper) -> None:
+        self._pins, self._limits, self._backend, self._grouper = pins, limits, backend, grouper
+        self._fused = fused_values(pins.graph, backend)
+        self.body = functools.cache(lambda group: group.body(grouper.tasks))
+        # Different sets of recipes often come to the same loop.
+        self.model = functools.cache(lambda body: LoopModel(body, self._fused, backend, limits.counts_fused))
+        self._best_seconds = functools.cache(lambda body: self.model(body).best(limits.tile).seconds)
+
+    def best_grouping(self, part: list[Value]) -> Grouping:
+        """Tries no recipes, all of them, and all but those of the few largest sizes that may be stored."""
+        storable = sorted({value.nbytes for value in part if value.nbytes <= self._limits.cap}, reverse=True)
+        thresholds = [*storable[:_MOST_ALTERNATIVES], -math.inf]
+        options = [self._group([v for v in part if v.nbytes > threshold]) for threshold in thresholds]
+        ranked = [(self._rank(part, option), option) for option in (Grouping([], set(), {}), *options)]
+        best_rank, best = min(ranked, key=lambda pair: pair[0])
+        for value in self._computed_repeatedly(best)[:_MOST_ALTERNATIVES]:
+            trial = self._group([v for v in part if v in best.recipes and v is not value])
+            trial.blocked.update(best.blocked)
+            if (rank := self._rank(part, trial)) < best_rank:
+                best_rank, best = rank, trial
+        if not best.groups:
+            best.blocked = options[-1].blocked
+        return best
+
+    def _rank(self, part: list[Value], grouping: Grouping) -> tuple[float, float]:
+        """First the bytes that it stores in tensors above the cap, and then its time."""
+        limits, consumers = self._limits, self._pins.graph.consumers
+        # What a loop reads is stored, even if XLA would otherwise fuse it away.
+        read = {traits.behind_aliases(r.value) for group in grouping.groups for r in self.body(group).reads}
+        fused = {v for v in part if v in self._fused and v not in read}
+        stored = [v for v in part if v not in grouping.recipes and v.op not in traits.ALIAS]
+        excess = sum(
+            v.nbytes for v in stored if v.nbytes > limits.cap and (limits.counts_fused or v not in fused)
+        )
+        sinks = {node for group in grouping.groups for node in group.sinks}
+        nodes = dict.fromkeys(node for value in part for node in (value.node, *consumers[value]))
+        whole = [
+            node for node in nodes if node not in sinks and not grouping.recipes.issuperset(node.outputs)
+        ]
+        # A reduction of a fused value still stores its partial results.
+        excess += sum(size for node in whole if (size := self._backend.partial_bytes(node)) > limits.cap)
+        in_loops = sum(map(self._seconds, grouping.groups))
+        return excess, seconds_when_whole(whole, fused, self._backend) + in_loops / _WORTHWHILE
+
+    def _seconds(self, group: Group) -> float:
+        return self._best_seconds(self.body(group))
+
+    def _group(self, values: list[Value]) -> Grouping:
+        """With these recipes and their companions, less aliases of stored values."""
+        recipes: dict[Value, None] = {}
+        for value in values:
+            if (
+                value.op not in traits.ALIAS
+                or value.node.inputs[0] in recipes
+                or self._has_large_partials(value)
+            ):
+                recipes[value] = None
+                recipes.update(dict.fromkeys(self._pins.companions.get(value, ())))
+        return self._grouper.group(recipes, self._pins.fallbacks, self._seconds)
+
+    def _has_large_partials(self, value: Value) -> bool:
+        """Whether a reader's partial results are too large, so that it needs tiles even of a stored value."""
+        readers = self._pins.graph.consumers[value]
+        return any(self._backend.partial_bytes(node) > self._limits.cap for node in readers)
+
+    def _computed_repeatedly(self, grouping: Grouping) -> list[Value]:
+        """The last of the recipes that several loops each compute, if they may be stored. Smallest first."""
+        counts = Counter(node for group in grouping.groups for node in group.tasks)
+        graph, fallbacks = self._pins.graph, self._pins.fallbacks
+        values = [
+            value
+            for node in sorted(
+                (n for n, count in counts.items() if count > 1), key=graph.positions.__getitem__
+            )
+            for value in node.outputs
+            if value in grouping.recipes and value.nbytes <= self._limits.cap and value not in fallbacks
+            if any(counts[reader] == 1 for reader in graph.consumers[value])
+        ]
+        values.reverse()  # the latest of equals first
+        return sorted(values, key=lambda value: value.nbytes)

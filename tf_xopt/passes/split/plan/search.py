@@ -1,0 +1,170 @@
+"""Searches for a plan that holds one graph within a budget.
+
+Each attempt caps the size of a stored tensor. A high cap stores most and so repeats least work, and the
+search stops at the first that fits. Branches, a user's loops and the trips of generated loops are planned by
+the same search, each with the room that the graph around it leaves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from tf_xopt.backends import Backend
+from tf_xopt.graph.ir import Graph, Node
+from tf_xopt.passes.split.plan.consistency import choose_consistently
+from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role, nested_plans
+from tf_xopt.passes.split.plan.pricing import Pricer, priced
+from tf_xopt.passes.split.plan.recipes import Choice, Limits
+from tf_xopt.passes.split.plan.sizing import Sizer
+from tf_xopt.passes.split.plan.steps import steps_of
+from tf_xopt.passes.split.plan.timing import LoopModel
+from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
+from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
+from tf_xopt.rules import traits
+
+_DEEPEST_NESTING = 3
+_CAP_STEP = 3
+_LOWEST_CAP = 1 / 4096  # of the budget
+# How many caps may fail to lower the peak before the search ends, for a trip and for any other graph.
+_PATIENCE_IN_TRIP, _PATIENCE = 1, 3
+# The shares of its room that a loop is given, one after another, while the whole plan does not fit.
+_SHARES_OF_ROOM = (1, 0.9, 0.5, 0.2)
+_LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the graph leaves it less
+
+
+@dataclass
+class Effort:
+    """Bounds the search, which would otherwise grow exponentially with nesting where nothing fits."""
+
+    nodes: int = 20_000  # how many more nodes of trips it may plan, before each trip gets one attempt only
+
+
+@dataclass(frozen=True)
+class Planner:
+    backend: Backend
+    threshold: float = math.inf  # no larger tensor is stored
+    tile_ceiling: float = math.inf  # no tensor of a trip is larger
+    scheduler: str | None = "best"  # None if the schedule pass is off
+    merges_loops: bool = True
+    depth: int = 0  # how many generated loops are around the graph
+    effort: Effort = field(default_factory=Effort)
+
+    def plan(self, graph: Graph, budget: float, role: Role = Role.FUNCTION) -> Plan:
+        """The first plan that fits, or else the one that comes closest."""
+        closest: Plan | None = None
+        patience = _PATIENCE_IN_TRIP if self.depth else _PATIENCE
+        for cap in self._caps(graph, budget):
+            plan = self._attempt(graph, budget, role, cap)
+            if plan.fits:
+                return plan
+            if closest is None or plan.least_peak < 0.98 * closest.least_peak:
+                closest = plan
+            else:
+                patience -= 1
+            if patience < 0 or self._is_spent:
+                break
+        assert closest is not None
+        return closest
+
+    def sizer(self, model: LoopModel) -> Sizer:
+        def plan_trip(trip: Graph, room: float, ceiling: float) -> Plan:
+            return self.inside_loop(ceiling).plan(trip, room, Role.TRIP)
+
+        can_nest = self.depth + 1 < _DEEPEST_NESTING
+        return Sizer(model, self.backend, self.tile_ceiling, self.scheduler, plan_trip if can_nest else None)
+
+    def inside_loop(self, ceiling: float) -> Planner:
+        return replace(self, threshold=ceiling, tile_ceiling=ceiling, depth=self.depth + 1)
+
+    @property
+    def _is_spent(self) -> bool:
+        return self.depth > 0 and self.effort.nodes < 0
+
+    def _caps(self, graph: Graph, budget: float) -> Iterator[float]:
+        """Each is at most a third of the last, and excludes at least one more size of tensor."""
+        cap = min(budget, self.threshold)
+        yield cap
+        sizes = {value.nbytes for node in graph.nodes if node.inputs for value in node.outputs}
+        while smaller := [size for size in sizes if _LOWEST_CAP * budget < size <= cap]:
+            cap = min(cap / _CAP_STEP, max(smaller) - 1)
+            yield cap
+
+    def _attempt(self, graph: Graph, budget: float, role: Role, cap: float) -> Plan:
+        choice = self._choose(graph, budget, cap)
+        self.effort.nodes -= len(graph.nodes) if self.depth else 0
+        left_whole = choice.left_whole(self._always_stored(cap))
+        outline = Plan(choice.graph, self.backend, steps_of(choice), role, budget, left_whole=left_whole)
+        plan = self._sized(outline, choice)
+        if plan.changes_graph or choice.graph is graph:
+            return plan
+        # The graph was prepared for loops that it did not get.
+        plain = replace(Plan.as_written(graph, self.backend, role), budget=budget, left_whole=left_whole)
+        return priced(plain, self.scheduler)
+
+    def _always_stored(self, cap: float) -> float:
+        """The size up to which a tensor is as fast whole as in tiles."""
+        return min(
+            cap, self.backend.profile.cache_size if self.depth else self.backend.profile.worth_splitting
+        )
+
+    def _choose(self, graph: Graph, budget: float, cap: float) -> Choice:
+        """The recipes and their loops, on the graph as it had to be prepared for them."""
+        limits = Limits(
+            always_stored=self._always_stored(cap),
+            cap=cap,
+            tile=min(self.tile_ceiling, budget / 2),
+            counts_fused=self.threshold < math.inf,
+        )
+        choice = choose_consistently(move_into_bodies(graph, cap), limits, self.backend, self.merges_loops)
+        for _ in range(2):  # spelling out one softmax can bring the next one into view
+            blockers = {n for v, n in choice.blocked.items() if n.op in traits.COMPOSITE and v.nbytes > cap}
+            reducing = [s.node for group in choice.groups for s in group.sinks.values() if s.is_reducing]
+            opened = with_cuttable_statistics(choice.graph, blockers, reducing, cap, self.backend.is_compiled)
+            if opened is choice.graph:
+                break
+            choice = choose_consistently(opened, limits, self.backend, self.merges_loops)
+        return choice
+
+    def _sized(self, outline: Plan, choice: Choice) -> Plan:
+        """The outline with a tile for each loop and a plan for each nested graph, priced."""
+        pricer, steps, budget = Pricer(outline, self.scheduler), list(outline.steps), outline.budget
+        sizers = {
+            position: self.sizer(choice.model(step.body))
+            for position, step in enumerate(steps)
+            if isinstance(step, Loop)
+        }
+        if pricer.peak_outside_loops > budget:
+            return replace(outline, price=pricer.lower_bound())
+        closest: Plan | None = None
+        for share in _SHARES_OF_ROOM:
+            rooms = pricer.rooms(steps if closest else None)
+            rooms = {position: max(share * room, _LEAST_ROOM * budget) for position, room in rooms.items()}
+            for position, room in rooms.items():
+                step = steps[position]
+                if closest and sum(pricer.footprint(step)) <= room:
+                    continue
+                if isinstance(step, Compute):
+                    steps[position] = replace(step, nested=self._nested(step.node, room))
+                else:
+                    steps[position] = sizers[position].fastest(room)
+            plan = pricer.priced(steps)
+            if closest is None or (plan.price.peak < closest.price.peak and not plan.is_hopeless):
+                closest = plan
+            # Where a nested plan cannot be made to fit its room, less room will not help.
+            if (
+                plan.fits
+                or not rooms
+                or self._is_spent
+                or not all(p.fits for s in steps for p in nested_plans(s))
+            ):
+                break
+        assert closest is not None
+        return closest
+
+    def _nested(self, node: Node, room: float) -> tuple[Plan, ...]:
+        return tuple(
+            replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
+            for graph in node.subgraphs
+        )

@@ -1,0 +1,107 @@
+"""Chooses a loop's tile, and whether its trips get loops of their own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from tf_xopt.backends import Backend
+from tf_xopt.graph.ir import Graph
+from tf_xopt.passes.split.plan.plan import Loop, Plan, Price
+from tf_xopt.passes.split.plan.pricing import loop_footprint, trip_price
+from tf_xopt.passes.split.plan.timing import LoopModel, Tiling
+from tf_xopt.passes.split.prepare.trips import trip_graph
+
+# From the graph of a trip, its budget and a ceiling on its tensors to its plan.
+PlanTrip = Callable[[Graph, float, float], Plan]
+
+_MOST_SHRINKS = 4
+_MOST_WASTE = 0.7  # the share of a loop's room that the allocator may waste
+
+
+class Sizer:
+    """For one loop. `ceiling` is the user's, on any tensor of a trip. Without `plan_trip` it cannot nest."""
+
+    def __init__(
+        self,
+        model: LoopModel,
+        backend: Backend,
+        ceiling: float,
+        scheduler: str | None,
+        plan_trip: PlanTrip | None,
+    ) -> None:
+        self._model, self._body, self._backend = model, model.body, backend
+        self._ceiling, self._scheduler, self._plan_trip = ceiling, scheduler, plan_trip
+        self._trip_price = functools.cache(lambda tile: trip_price(model.body, tile, backend))
+        self._trip_graph = functools.cache(lambda tile: trip_graph(model.body, tile, backend.is_compiled))
+
+    def fastest(self, room: float) -> Loop:
+        """The loop that is expected to be fastest within the room, or else one that comes close to it."""
+        [tiling] = self.tilings(room, is_complete=False)
+        loop, least = self.loop(tiling, room), self._body.least_tile
+        # What a nested loop cannot cut shrinks only with the outer tile.
+        for tile in dict.fromkeys([math.isqrt(loop.tile * least), least]):
+            if loop.inner and not loop.inner.fits and tile < loop.tile:
+                loop = self.loop(Tiling(self._model.seconds(tile, room), tile, is_nested=True), room)
+        return loop
+
+    def tilings(self, room: float, is_complete: bool = True) -> list[Tiling]:
+        """The best tiling whose trip fits, if any does. If `is_complete`, others of its size follow."""
+        model, ceiling = self._model, min(self._ceiling_in(room), room)
+        for _ in range(_MOST_SHRINKS):
+            tiling = model.best(ceiling)
+            tile = model.evened(tiling.tile)
+            if tiling.is_nested or tile <= self._body.least_tile or self._trip_price(tile).peak <= room:
+                break
+            ceiling = 0.95 * model.largest_bytes(tile) * room / self._trip_price(tile).peak
+        return [tiling, *(model.ranked(ceiling) if is_complete else ())]
+
+    def loop(self, tiling: Tiling, room: float) -> Loop:
+        """The loop with this tiling. Its trips get plans if it says so, or if they do not fit."""
+        loop = Loop(
+            self._body, self._model.evened(tiling.tile), tiling.is_turned, room=room, seconds=tiling.seconds
+        )
+        if not self._plan_trip or (not tiling.is_nested and self._fits_flat(loop)):
+            return self.flat(loop)
+        tile, left, _ = loop.division
+        inner = self._plan_trip(self._trip_graph(tile), room, self._ceiling_in(room))
+        # A nested loop that only cuts the tile's own axis again holds a second copy of the state for nothing.
+        loops = [step for plan in inner.walk() for step in plan.steps if isinstance(step, Loop)]
+        if len(loops) == 1 and loops[0].body.units == tile and loops[0].tile >= self._body.least_tile:
+            single = replace(loop, tile=self._model.evened(loops[0].tile))
+            if self._fits_flat(single):
+                return self.flat(single)
+        loop, prices = replace(loop, inner=inner if loops or not inner.fits else None), [inner.price]
+        if left and not inner.is_hopeless:
+            first = self._plan_trip(self._trip_graph(left), room, self._ceiling_in(room))
+            loop, prices = (
+                replace(loop, inner_remainder=first if first.changes_graph else None),
+                [*prices, first.price],
+            )
+        return replace(loop, footprint=loop_footprint(loop, prices, self._backend))
+
+    def flat(self, loop: Loop) -> Loop:
+        """The loop with no others inside it, and with its footprint."""
+        tile, left, _ = loop.division
+        prices = [self._flat_price(units, loop.room) for units in (tile, *[left] * (left > tile))]
+        return replace(loop, footprint=loop_footprint(loop, prices, self._backend))
+
+    def _flat_price(self, tile: int, room: float) -> Price:
+        free = self._trip_price(tile)
+        return (
+            free if free.peak <= room else trip_price(self._body, tile, self._backend, room, self._scheduler)
+        )
+
+    def _fits_flat(self, loop: Loop) -> bool:
+        tile, left, _ = loop.division
+        is_below_ceiling = self._model.largest_bytes(max(tile, left)) <= self._ceiling_in(loop.room)
+        return is_below_ceiling and self._trip_price(tile).peak <= loop.room
+
+    def _ceiling_in(self, room: float) -> float:
+        """The user's ceiling, or a lower one at which the allocator does not waste most of the room."""
+        usual = min(self._ceiling, room, self._backend.profile.cache_size)
+        trips = int(self._model.largest_bytes(self._body.units) / usual)
+        calm = self._backend.churn_ceiling(usual, trips, _MOST_WASTE * room)
+        return calm if calm < math.inf else self._ceiling

@@ -1,0 +1,131 @@
+"""One trip of a loop, written out as a graph.
+
+The emitter makes a loop's body from it. The planner asks for it only when a trip needs loops of its own,
+and then plans that graph like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tf_xopt.graph.ir import Graph, Value, post_order
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.types import INT64, DType, TensorType
+from tf_xopt.passes.split.tasks import Body, Request, Task
+from tf_xopt.rules.regions import Clip, Lookup, Region, Window, Wrap
+from tf_xopt.rules.rule import Positions, Tile, index_type
+from tf_xopt.rules.slicing import take_ranges
+
+
+def trip_graph(body: Body, tile: int, is_compiled: bool) -> Graph:
+    """From the tile's first unit and the body's operands to the parts of its results."""
+    builder = _TripBuilder(body, tile, is_compiled)
+    for task in body.order:
+        builder.run(task)
+    parts: list[Value] = []
+    for sink, values in body.results:
+        made = builder.made[sink]
+        parts += made if sink.is_reducing else [made[value.index] for value in values]
+    builder.parameters[1:] = [builder.stored[value] for value in body.operands]
+    return builder.finish("tile", parts)
+
+
+def _position_type(body: Body) -> DType:
+    """A type that holds every position, those beyond the ends of an axis too."""
+    lengths = {n for task in body.order for v in (*task.node.inputs, *task.node.outputs) for n in v.shape}
+    windows = {w for task in body.order for r in body.tasks.operands(task) for w in r.region if w}
+    reaches = [abs(w.offset) + abs(w.step) * (w.scale + w.halo) for w in windows if w.offset or w.halo]
+    return index_type(max(lengths, default=1), *reaches)
+
+
+class _TripBuilder(Builder):
+    def __init__(self, body: Body, tile: int, is_compiled: bool) -> None:
+        super().__init__(is_compiled)
+        self._body, self._tile = body, tile
+        self._first_unit = self.parameter(TensorType(_position_type(body), ()))
+        self.stored: dict[Value, Value] = {}
+        self.made: dict[Task, Sequence[Value]] = {}
+        self._listed: dict[Lookup, Value] = {}
+
+    def run(self, task: Task) -> None:
+        self.origin, self.device = task.node.origin, task.node.device
+        operands = [self._requested(request) for request in self._body.tasks.operands(task)]
+        cuts = {label: self._positions(window) for label, window in task.windows().items()}
+        tile, combiner = Tile(self, task.node, task.rule, operands, cuts), task.rule.combiner
+        self.made[task] = combiner.partial(tile) if combiner and task.is_reducing else tile.build()
+
+    def _requested(self, request: Request) -> Value:
+        value, region = request
+        if task := self._body.makers.get(request):
+            return self._part(self.made[task][value.index], task.result(value.index).region, region)
+        if value.contents is not None or value.extents:
+            return self._read(self.known(value), region)
+        if value not in self.stored:
+            self.stored[value] = self.parameter(value.type)
+            self.stored[value].node.origin = value.node.origin
+        return self._read(self.stored[value], region)
+
+    def _part(self, tile: Value, made: Region, wanted: Region) -> Value:
+        """A region, out of a tile that was made for a larger one."""
+        if made == wanted:
+            return tile
+        ranges = [range(n) for n in tile.shape]
+        for axis, (outer, inner) in enumerate(zip(made, wanted)):
+            if outer and inner and outer != inner:
+                start, step = (inner.offset - outer.offset) // outer.step, inner.step // outer.step
+                ranges[axis] = ranges[axis][start::step][: inner.size(self._tile, self._body.units)]
+        left = tuple(None if outer else inner for outer, inner in zip(made, wanted))
+        return self._read(take_ranges(self, tile, ranges), left)
+
+    def _read(self, x: Value, region: Region) -> Value:
+        """A region of a tensor that is whole on the axes that the region cuts."""
+        if not any(region):
+            return x
+        cuts = [window and self._positions_within(window, n) for window, n in zip(region, x.shape)]
+        begin = [cut.start if cut and cut.start else 0 for cut in cuts]
+        x = self.slice(x, begin, [cut.size if cut and cut.start else n for cut, n in zip(cuts, x.shape)])
+        for axis, cut in enumerate(cuts):
+            if cut and cut.listed:
+                x = self.gather(x, cut.listed, axis)
+        return x
+
+    def _positions_within(self, window: Window, length: int) -> Positions:
+        positions = self._positions(window)
+        if window.stays_within(length):
+            return positions
+        return Positions(positions.size, listed=self.clip(positions.all(self), 0, length - 1))
+
+    def _positions(self, window: Window) -> Positions:
+        size = window.size(self._tile, self._body.units)
+        if isinstance(window.index, Lookup):
+            counted = self._lookup(window.index)
+        else:
+            first = self.times(self._first_unit, window.scale // self._body.units)
+            if window.is_run:
+                return Positions(size, self.plus(first, window.offset))
+            counted = Positions(size, first).all(self)
+        if window.offset or window.step != 1:
+            wide = INT64 in (counted.dtype, self._first_unit.dtype)
+            counted = self.times(self.cast(counted, INT64) if wide else counted, window.step)
+        return Positions(size, listed=self.plus(counted, window.offset))
+
+    def _lookup(self, lookup: Lookup) -> Value:
+        def unlisted(lookup: Lookup) -> list[Lookup]:
+            inner = lookup.window.index
+            return [inner] if isinstance(inner, Lookup) and inner not in self._listed else []
+
+        for each in post_order([lookup], unlisted):
+            if each not in self._listed:
+                self._listed[each] = self._list(each)
+        return self._listed[lookup]
+
+    def _list(self, lookup: Lookup) -> Value:
+        length = lookup.map.length
+        if isinstance(lookup.map, Wrap):
+            return self.map("FloorMod", self._positions(lookup.window).all(self), length)
+        if isinstance(lookup.map, Clip):
+            return self.clip(self._positions(lookup.window).all(self), 0, length - 1)
+        assert isinstance(lookup.source, Request)
+        listed = self.cast(self._requested(lookup.source), INT64)
+        # XLA reads the nearest row, where the executor's kernel raises.
+        return self.cast(self.clip(listed, 0, length - 1), index_type(length)) if self.is_compiled else listed

@@ -1,0 +1,52 @@
+"""Checks the emitted and lowered graph against the limit and the threshold. A price is only a forecast.
+
+The same-bits rule is checked after every pass, by the pipeline.
+"""
+
+from __future__ import annotations
+
+from tf_xopt.cost.heap import heap_of, peak_bytes
+from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.passes.context import Context, Note
+from tf_xopt.passes.same_bits.marking import unmarked
+from tf_xopt.passes.schedule import arranged
+from tf_xopt.passes.split.plan.grouping import smallest_form
+from tf_xopt.passes.split.plan.recipes import why_stored
+from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.rules import traits
+from tf_xopt.sizes import format_size
+
+
+def final_peak(graph: Graph, context: Context, budget: float) -> int:
+    """The peak of the graph that will run: with barriers for its tags, and held in order if need be."""
+    final = unmarked(graph, context.backend, keeps_gradient=context.is_stored)
+    return peak_bytes(arranged(final, context, budget), context.backend)
+
+
+def note_large_tensors(graph: Graph, context: Context, threshold: float, notable: float) -> None:
+    """Warns of each stored tensor above the threshold, and says why those above `notable` are stored."""
+    for inner in graph.walk():
+        if all(value.nbytes <= min(threshold, notable) for node in inner.nodes for value in node.outputs):
+            continue
+        sizes = heap_of(inner, context.backend).sizes
+        for value, size in sizes.items():
+            if size <= min(threshold, notable) or value.op in traits.UPDATE or _is_blank(inner, value):
+                continue
+            reason, stays = why_stored(inner, value), f"{value.describe()} is stored whole"
+            smallest = smallest_form(inner, value, sizes)[-1]
+            if reason and not value.node.is_pure and smallest is not value:
+                reason += f"; only its smallest form, {smallest.describe()}, is kept"
+            if value.nbytes > threshold:
+                stays += f", {format_size(value.nbytes)} against a threshold of {format_size(threshold)}"
+                message = f"{stays}: {reason or 'no way was found to cut it further'}"
+                context.notes.append(Note(Entry.WARNING, message, value.node.origin))
+            elif reason and inner is graph:
+                context.left_alone(f"{stays}: {reason}", value.node)
+
+
+def _is_blank(graph: Graph, value: Value) -> bool:
+    """Whether the value only starts a generated loop's result, which is reported in its own right."""
+    readers = graph.consumers[value]
+    return value.op in ("BroadcastTo", "TensorListReserve") and all(
+        n.trips or n.op in traits.UPDATE for n in readers
+    )

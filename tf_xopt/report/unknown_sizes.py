@@ -1,0 +1,68 @@
+"""The sizes that a memory limit cannot cover, as they are unknown before the graph runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Value
+from tf_xopt.graph.types import UNKNOWN, Bounded
+from tf_xopt.report.refusal import at
+from tf_xopt.rules import traits
+
+_MOST_LISTED = 5
+
+
+@dataclass
+class UnknownSizes:
+    from_inputs: list[Value] = field(default_factory=list)  # inputs whose unknown size sets a temporary's
+    from_data: list[Value] = field(default_factory=list)  # results whose size depends on values
+
+    def describe_inputs(self) -> str:
+        return (
+            f"memory cannot be planned while these sizes are unknown: {_listed(self.from_inputs)}. "
+            "Give the inputs full shapes, or plan for a largest size with --max_unknown_dim"
+        )
+
+    def describe_data(self) -> str:
+        return f"the memory limit does not cover sizes that depend on data: {_listed(self.from_data)}"
+
+
+def unknown_sizes(graph: Graph) -> UnknownSizes:
+    unknown = UnknownSizes()
+    outputs = set(graph.outputs)
+    inputs: dict[Value, None] = {}
+    sources: dict[Value, Value] = {}
+    for node in graph.nodes:
+        source = next((sources[x] for x in node.inputs if x in sources), None)
+        for value in node.outputs:
+            if value.is_static or not value.dtype.is_plain:
+                if source and not value.dtype.is_inexact and value.size <= 8 and value.contents is None:
+                    sources[value] = source  # a shape
+            elif node.op in traits.GIVEN and node.op != "ReadVariableOp":
+                if any(isinstance(n, Bounded) for n in value.type.shape or ()):
+                    continue
+                sources[value] = value
+            elif source:
+                sources[value] = source
+                if node.op not in traits.ALIAS and not _is_returned(graph, value, outputs):
+                    inputs[source] = None
+    unknown.from_inputs = list(inputs)
+    for inner in graph.walk() if not inputs else [graph]:
+        for node in inner.nodes:
+            is_bounded = node.op in traits.GIVEN or OUTSIDE_XLA in node.attrs
+            if all(x.is_static for x in node.inputs) and not is_bounded:
+                unknown.from_data += [
+                    v
+                    for v in node.outputs
+                    if not v.is_static and v not in sources and (v.dtype.is_plain or v.dtype == UNKNOWN)
+                ]
+    return unknown
+
+
+def _is_returned(graph: Graph, value: Value, outputs: set[Value]) -> bool:
+    return value in outputs or any(r.op == "Identity" and r.output in outputs for r in graph.consumers[value])
+
+
+def _listed(values: list[Value]) -> str:
+    more = f" and {len(values) - _MOST_LISTED} more" if len(values) > _MOST_LISTED else ""
+    return ", ".join(f"{v.describe()}{at(v.node.origin.locate())}" for v in values[:_MOST_LISTED]) + more
