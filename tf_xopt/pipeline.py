@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from absl import logging
@@ -16,12 +18,12 @@ from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.graph.ir import Graph, without_collection
 from tf_xopt.graph.verifier import verify
 from tf_xopt.options import enabled_passes
-from tf_xopt.passes import PIPELINE, bind_sizes, partition
+from tf_xopt.passes import PIPELINE, Pass, bind_sizes, partition
 from tf_xopt.passes.context import Context, Note, Tuner
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
 from tf_xopt.passes.split.plan.plan import Plan
-from tf_xopt.passes.split.plan.smallest_limit import smallest_limit
+from tf_xopt.passes.split.plan.smallest_limit import Need, smallest_limit
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
@@ -34,6 +36,8 @@ from tf_xopt.rules.distance_repair import with_repairs_inlined
 from tf_xopt.sizes import format_size
 
 _LARGEST_TENSORS = 3
+_FOR_ANY_LIMIT = tuple(itertools.takewhile(lambda each: not each.reads_limit, PIPELINE))
+_FOR_ONE_LIMIT = PIPELINE[len(_FOR_ANY_LIMIT) :]
 
 
 @dataclass
@@ -50,6 +54,11 @@ class _Run:
     notes: list[tuple[str, Note]]
     backend: Backend  # what runs the last graph
     plan: Plan | None = None  # the splitter's
+    tagged: Graph | None = None  # the last graph, with the tags of the same-bits rule
+
+    @property
+    def input(self) -> Graph:
+        return self.stages["input"]
 
     @property
     def graph(self) -> Graph:
@@ -127,33 +136,32 @@ def _context(options: Options, default_limit: float) -> Context:
     return Context(options, backend, enabled_passes(options), options.memory_limit or default_limit)
 
 
-def _run_passes(graph: Graph, context: Context) -> _Run:
-    run = _Run({"input": graph}, [], context.backend)
-    tagged: Graph | None = None  # the last graph, with the tags of the same-bits rule
-    for rewrite in PIPELINE:
+def _run_passes(start: _Run, passes: Sequence[Pass], context: Context) -> _Run:
+    run = replace(start, stages=dict(start.stages), notes=list(start.notes))
+    for rewrite in passes:
         name = rewrite.name
         if run.is_cut_short or not _is_due(name, run, context):
             continue
         own = replace(context, notes=[], backend=run.backend)
         try:
             # Simplifying only merges computations, and shows which values are one.
-            if tagged is None and name != "simplify":
-                tagged = marked(run.graph)
-            before = tagged or run.graph
+            if run.tagged is None and name != "simplify":
+                run.tagged = marked(run.graph)
+            before = run.tagged or run.graph
             after, stage = rewrite.run(before, own), run.graph
             if after is not before:
                 backend = backend_for(run.backend.profile.name, False) if name == "partition" else run.backend
                 stage = unmarked(after, backend, keeps_gradient=context.is_stored)
                 verify(run.graph, stage, check_types=context.options.strict)
                 verify_same_bits(after)
-                run.backend, tagged = backend, tagged and after
+                run.backend, run.tagged = backend, run.tagged and after
             run.plan = own.plan or run.plan
         except Exception as error:
             if context.options.strict:
                 raise
             stage = run.graph
             if name == "bind-sizes":  # without it, what the other passes made cannot run
-                run, stage = _Run({"input": graph}, [], context.backend), graph
+                run, stage = _Run({"input": run.input}, [], context.backend), run.input
             own.notes = [Note(Entry.WARNING, f"the {name} pass failed and was rolled back: {error!r}")]
         run.stages[name] = stage
         run.notes += [(name, note) for note in own.notes]
@@ -170,14 +178,15 @@ def _is_due(name: str, run: _Run, context: Context) -> bool:
 
 def _within_limit(graph: Graph, context: Context) -> tuple[_Run, MemoryLimitError | None]:
     """The run to use, with any warnings about the limit, and the error to raise if there is one."""
-    run, limit = _run_passes(graph, context), context.limit
+    start = _run_passes(_Run({"input": graph}, [], context.backend), _FOR_ANY_LIMIT, context)
+    run, limit = _run_passes(start, _FOR_ONE_LIMIT, context), context.limit
     is_promised = bool(context.options.memory_limit) and "split" in context.enabled
     unknown = unknown_sizes(run.planned)
     if unknown.from_inputs and is_promised:
         return run, MemoryLimitError(unknown.describe_inputs())
     smallest = None
     if run.needed > limit and "split" in context.enabled:
-        smallest, run = _smallest_run(graph, context) or (None, run)
+        smallest, run = _smallest_run(start, context) or (None, run)
     if unknown.from_inputs:
         run.notes.append(("limit", Note(Entry.LEFT_ALONE, unknown.describe_inputs())))
     if unknown.from_data:
@@ -198,20 +207,21 @@ def _within_limit(graph: Graph, context: Context) -> tuple[_Run, MemoryLimitErro
     )
 
 
-def _smallest_run(graph: Graph, context: Context) -> tuple[int, _Run] | None:
-    """The smallest limit that works, and the run for it."""
-    fitting: dict[int, _Run] = {}
+def _smallest_run(start: _Run, context: Context) -> tuple[int, _Run] | None:
+    """The smallest limit that works, and the run that fits it."""
+    leanest: _Run | None = None
 
-    def needed(limit: int) -> float:
-        run = _run_passes(graph, replace(context, limit=limit, tuner=None))
-        if run.needed <= limit:
-            fitting.clear()
-            fitting[limit] = run
-        return run.needed
+    def plan_for(limit: int) -> Need:
+        nonlocal leanest
+        run = _run_passes(start, _FOR_ONE_LIMIT, replace(context, limit=limit, tuner=None, is_probe=True))
+        if not run.is_cut_short and (leanest is None or run.needed < leanest.needed):
+            leanest = run
+        return Need(run.needed, is_verified=not run.is_cut_short)
 
-    largest = max(value.nbytes for inner in graph.walk() for node in inner.nodes for value in node.outputs)
-    limit = smallest_limit(min(largest / 64, 10**6), needed)
-    return None if limit is None else (limit, fitting[limit])
+    nodes = [node for graph in start.graph.walk() for node in graph.nodes]
+    largest = max(value.nbytes for node in nodes for value in node.outputs)
+    limit = smallest_limit(min(largest / 64, 10**6), len(nodes), plan_for)
+    return (limit, leanest) if limit and leanest else None
 
 
 def _report(graph: Graph, run: _Run, context: Context) -> Report:

@@ -242,6 +242,9 @@ class Backend(abc.ABC):
     def can_wait(self, node: Node) -> bool:
         return True
 
+    def can_be_awaited(self, node: Node) -> bool:
+        return True
+
     def copied_to_hold(self, node: Node) -> Value | None:
         """The operand that is copied if the node is made to wait."""
         return None

@@ -111,6 +111,9 @@ class Xla(Backend):
     def can_wait(self, node: Node) -> bool:
         return _operand_to_gate(node.inputs) is not None
 
+    def can_be_awaited(self, node: Node) -> bool:
+        return any(map(_is_data, node.outputs))
+
     def copied_to_hold(self, node: Node) -> Value | None:
         operand = _operand_to_gate(node.inputs)
         is_fused = operand and kind_of(node) is Kind.ELEMENTWISE and operand.size == node.output.size

@@ -64,6 +64,10 @@ class Simulation:
     def peak(self) -> int:
         return max(self.live, default=0)
 
+    @property
+    def peak_step(self) -> int:
+        return self.live.index(self.peak)
+
 
 class Heap:
     """The memory behaviour of one graph on one back end.
@@ -184,6 +188,12 @@ class Heap:
             for run in runs:
                 run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
         return max(runs, key=lambda simulation: simulation.peak)
+
+    def live_at_peak(self, run: Simulation) -> list[Value]:
+        """Those with a buffer of their own."""
+        step, last_use = run.peak_step, self.last_uses(run.order)
+        made = (value for node in run.order[: step + 1] for value in node.outputs)
+        return [value for value in made if self.sizes[value] and last_use[value] >= step]
 
     def last_uses(self, order: Sequence[Node]) -> dict[Value, int]:
         """The step after which each value is dead. A view keeps its sources alive."""

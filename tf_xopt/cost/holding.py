@@ -33,8 +33,7 @@ def held_run(graph: Graph, heap: Heap, scheduler: str) -> Simulation:
     """What the graph is expected to take once it is held, without building it so."""
     if not (held := order_to_hold(graph, heap, scheduler)):
         return heap.expected()
-    backend, (order, wanted) = heap.backend, held
-    waits = {node: earlier for node, earlier in wanted.items() if backend.can_wait(node)}
+    backend, (order, waits) = heap.backend, held
     run = heap.eager(order, waits)
     last_use = heap.last_uses(run.order)
     for step, node in enumerate(run.order):
@@ -60,9 +59,11 @@ def _waits(order: Sequence[Node], heap: Heap) -> dict[Node, list[Node]]:
         if not (allocates or any(is_heavy[x] for x in node.inputs)) or heap.is_view(node):
             carriers.update((value, followed) for value in node.outputs if followed)
             continue
+        if not heap.backend.can_be_awaited(node):  # so later ops wait for the busy ones in its place
+            continue
         for predecessor in followed:
             del busy[predecessor]
-        if allocates:
+        if allocates and heap.backend.can_wait(node):
             if busy:
                 waits[node] = list(busy)
             busy.clear()

@@ -23,6 +23,7 @@ class Pass:
     is_optional: bool = True  # whether the options can name it
     # XLA does the same by itself. If only such passes change a function, the original runs.
     is_preparatory: bool = False
+    reads_limit: bool = False  # if no pass up to this one does, its result serves for every memory limit
     switches: Mapping[str, str] = field(default_factory=dict)  # its parts that the options can name
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -48,14 +49,26 @@ PIPELINE = (
         "matrix product",
     ),
     Pass("sparse", "Gives [sparse lookups](sparse.md) a fixed size"),
-    Pass("reorder", "Contracts each network of products, sums and diagonals in its cheapest order"),
-    Pass("partition", "Keeps what XLA cannot take outside the compiled parts", is_optional=False),
+    Pass(
+        "reorder",
+        "Contracts each network of products, sums and diagonals in its cheapest order",
+        reads_limit=True,
+    ),
+    Pass(
+        "partition",
+        "Keeps what XLA cannot take outside the compiled parts",
+        is_optional=False,
+        reads_limit=True,
+    ),
     Pass(
         "split",
         "Computes large tensors a tile at a time",
+        reads_limit=True,
         switches={"merge-loops": "Lets results that need the same large tensor share a loop"},
     ),
-    Pass("schedule", "Holds ops in an order that keeps memory low, if the limit needs that"),
+    Pass(
+        "schedule", "Holds ops in an order that keeps memory low, if the limit needs that", reads_limit=True
+    ),
     Pass(
         "bind-sizes",
         "Computes, at run time, the sizes that are unknown until then",

@@ -51,6 +51,7 @@ class Context:
     # gradients must stay.
     is_stored: bool = False
     tuner: Tuner | None = None
+    is_probe: bool = False  # whether the limit is only being tried out, so that a near miss is as useful
     # What the pass leaves for the report.
     notes: list[Note] = field(default_factory=list)
     plan: Plan | None = None

@@ -35,7 +35,13 @@ def arranged(graph: Graph, context: Context, budget: float) -> Graph:
         return graph
     # A stored graph also has initialisers and training steps, which its outputs must never wait for.
     exempt = set(graph.nodes) - set(replace(graph, effects=[]).pruned().nodes) if context.is_stored else set()
-    held = _hold(graph, backend, context.options.scheduler, False, exempt)
+    scheduler = context.options.scheduler
+    if backend.has_predictable_order and not context.options.HasField("scheduler"):
+        # Holding the bodies of loops costs time on every trip, so it comes last.
+        outermost = _hold_one(graph, backend, scheduler, False, exempt)
+        if peak_bytes(outermost, backend) <= budget:
+            return outermost
+    held = _hold(graph, backend, scheduler, False, exempt)
     return graph if backend.has_predictable_order and peak_bytes(held, backend) >= unheld else held
 
 
@@ -56,6 +62,13 @@ def _hold(
         graph,
         lambda node, sub: _hold(sub, backend.inside(node, sub), scheduler, sub is node.attrs.get("body")),
     )
+    return _hold_one(graph, backend, scheduler, is_loop_body, exempt)
+
+
+def _hold_one(
+    graph: Graph, backend: Backend, scheduler: str, is_loop_body: bool, exempt: Container[Node]
+) -> Graph:
+    """Leaves the nested graphs as they are."""
     order, waits = order_to_hold(graph, heap_of(graph, backend, is_loop_body), scheduler, exempt) or ([], {})
     overlapping = {node for node in order if backend.concurrent_trips(node) > 1}
     if not waits and not overlapping:

@@ -32,9 +32,7 @@ def _culprit(plan: Plan, scheduler: str | None) -> str:
     while True:
         pricer = Pricer(plan, scheduler)
         heap, run = pricer.simulate(plan.steps)
-        step = run.live.index(run.peak)
-        node, last_use = run.order[step], heap.last_uses(run.order)
-        live = [v for n in run.order[: step + 1] for v in n.outputs if heap.sizes[v] and last_use[v] >= step]
+        node, live = run.order[run.peak_step], heap.live_at_peak(run)
         working = heap.footprints[node].working
         if live and sum(value.nbytes for value in live) >= working:
             break

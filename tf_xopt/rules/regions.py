@@ -20,6 +20,8 @@ _LEAST_SHARE_OF_STEP = 1 / 4
 class _Counter(enum.Enum):
     LOOP = "i"
 
+    __hash__ = object.__hash__  # an enum's own is slow, and windows are hashed all the time
+
 
 LOOP = _Counter.LOOP  # the index that the loop itself counts through
 

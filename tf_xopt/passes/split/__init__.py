@@ -22,22 +22,23 @@ def run(graph: Graph, context: Context) -> Graph:
     options, backend = context.options, context.backend
     threshold, budget = options.tensor_size_threshold or math.inf, backend.usable(context.limit)
     prepared = everywhere(without_idle_tags(graph), context, _before_planning)
-    plan = context.plan = _planner(context).plan(prepared, budget)
+    planner = _planner(context)
+    plan = context.plan = planner.plan(prepared, budget)
     if plan.is_hopeless:
         return graph
     tuning_notes: list[Note] = []
     if context.tuner and plan.fits:
-        tuned, tuning_notes = tuning.tuned(plan, _planner(context), context)
+        tuned, tuning_notes = tuning.tuned(plan, planner, context)
         plan = tuned if tuned.fits else plan
     for replans in range(_MOST_REPLANS + 1):
         # The same-bits verifier tells two computations apart by their nodes, so they must not share any.
-        emitter = Emitter(_planner(context).tile_ceiling, shares_bodies=not is_marked(plan.graph))
+        emitter = Emitter(planner.tile_ceiling, shares_bodies=not is_marked(plan.graph))
         result = emitter.graph(plan)
-        peak = verify.final_peak(result, context, budget)
-        if peak <= budget or not plan.fits or replans == _MOST_REPLANS:
+        is_last = not plan.fits or context.is_probe or replans == _MOST_REPLANS
+        if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
             break
         # The price was too low. Leave out what it missed, and a little more.
-        tighter = _planner(context).plan(prepared, 0.97 * plan.price.peak * budget / peak)
+        tighter = planner.plan(prepared, 0.97 * plan.price.peak * budget / peak)
         if tighter.is_hopeless or tighter == plan:
             break
         plan = tighter

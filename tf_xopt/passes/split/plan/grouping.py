@@ -32,6 +32,7 @@ class Group:
     makers: dict[Request, Task] = field(default_factory=dict)  # as in `Body`
     units: int = 0  # as in `Body`
     members: int = 0  # the sinks
+    reductions: int = 0  # the sinks whose results are whole only after the last trip
     needs: int = 0  # what must be finished before the loop starts
     followers: int = 0  # the sinks, and those of the loops that wait for them
     seconds: float = 0  # a rough time for all of its tasks
@@ -172,9 +173,9 @@ class _Growth:
         self._add(start)
         refusals = 0
         for sink in pending:
-            additions = (
-                _Addition.of(self, group, task, may_repeat=False) for task in self._ways_to_cut(sink)
-            )
+            must_wait = self.grouper.ancestors[sink] & group.reductions
+            ways = [] if must_wait else self._ways_to_cut(sink)
+            additions = (_Addition.of(self, group, task, may_repeat=False) for task in ways)
             useful = [a for a in additions if a and a.shares_a_recipe and a.repeated_seconds <= group.seconds]
             if useful and self._add(min(useful, key=lambda addition: addition.seconds)):
                 refusals = 0
@@ -197,6 +198,7 @@ class _Growth:
             group.tasks.setdefault(node, []).extend(tasks)
         group.units, group.followers = addition.units, followers
         group.members |= bit
+        group.reductions |= bit * sink.is_reducing
         group.needs |= addition.needs
         group.seconds += addition.seconds
         return True

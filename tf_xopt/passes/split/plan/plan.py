@@ -46,6 +46,8 @@ class Price(NamedTuple):
     library: int = 0  # the part of the peak that libraries allocate, and keep
     peak_outside_loops: int = 0  # smaller tiles cannot bring the peak below this
     tensor_sizes: frozenset[int] = frozenset()  # of what it allocates, which decide the allocator's waste
+    tensors_at_peak: tuple[int, ...] = ()  # the sizes of the stored tensors that are live at the peak
+    loop_at_peak: int = 0  # the working memory of the generated loop that runs then, if one does
 
 
 @dataclass(frozen=True)

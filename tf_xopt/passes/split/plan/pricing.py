@@ -43,14 +43,28 @@ class Pricer:
 
     def priced(self, steps: Sequence[Step]) -> Plan:
         heap, run = self.simulate(steps)
-        price = _price(heap, run, self.peak_outside_loops)
+        price = self._price(heap, run, steps)
         if any(nested.is_hopeless for step in steps for nested in nested_plans(step)):
             least = max(price.peak, int(self._plan.budget) + 1)
             price = price._replace(peak=least, peak_outside_loops=least)
         return replace(self._plan, steps=tuple(steps), price=price)
 
     def lower_bound(self) -> Price:
-        return _price(self._outline, self._outline_run, self.peak_outside_loops)
+        """If the loops and nested graphs took no memory."""
+        return self._price(self._outline, self._outline_run, self._plan.steps)
+
+    def _price(self, heap: Heap, run: Simulation, steps: Sequence[Step]) -> Price:
+        price = Price(run.peak, heap.library, self.peak_outside_loops, heap.tensor_sizes)
+        if run.peak <= self._plan.budget:
+            return price
+        node, runners = run.order[run.peak_step], self.sketch.runners
+        is_loop = node in runners and isinstance(steps[runners[node]], Loop)
+        # A loop's results are live together with the blanks that they grow in, in the same buffers.
+        live = [value for value in heap.live_at_peak(run) if not (is_loop and value.node is node)]
+        return price._replace(
+            tensors_at_peak=tuple(value.nbytes for value in live),
+            loop_at_peak=heap.footprints[node].working if is_loop else 0,
+        )
 
     def simulate(self, steps: Sequence[Step]) -> tuple[Heap, Simulation]:
         if not self.sketch.runners:
@@ -101,7 +115,7 @@ def trip_price(
     sketch = TripSketch(body, tile, backend)
     heap = Heap(sketch.graph, backend, False, sketch.footprints)
     run = _run(sketch, heap, budget, scheduler)
-    return _price(heap, run, run.peak)
+    return Price(run.peak, heap.library, run.peak, heap.tensor_sizes)
 
 
 def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Footprint:
@@ -141,7 +155,3 @@ def _run(sketch: Sketch, heap: Heap, budget: float, scheduler: str | None) -> Si
     if free.peak <= budget or scheduler is None:
         return free
     return min(free, holding.held_run(sketch.graph, heap, scheduler), key=lambda run: run.peak)
-
-
-def _price(heap: Heap, run: Simulation, peak_outside_loops: int) -> Price:
-    return Price(run.peak, heap.library, peak_outside_loops, heap.tensor_sizes)

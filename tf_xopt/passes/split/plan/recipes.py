@@ -147,19 +147,28 @@ class _Chooser:
         storable = sorted({value.nbytes for value in part if value.nbytes <= self._limits.cap}, reverse=True)
         thresholds = [*storable[:_MOST_ALTERNATIVES], -math.inf]
         options = [self._group([v for v in part if v.nbytes > threshold]) for threshold in thresholds]
-        ranked = [(self._rank(part, option), option) for option in (Grouping([], set(), {}), *options)]
-        best_rank, best = min(ranked, key=lambda pair: pair[0])
+        best = self._best_of(part, [Grouping([], set(), {}), *options])
         for value in self._computed_repeatedly(best)[:_MOST_ALTERNATIVES]:
             trial = self._group([v for v in part if v in best.recipes and v is not value])
             trial.blocked.update(best.blocked)
-            if (rank := self._rank(part, trial)) < best_rank:
-                best_rank, best = rank, trial
+            best = self._best_of(part, [best, trial])
         if not best.groups:
             best.blocked = options[-1].blocked
         return best
 
-    def _rank(self, part: list[Value], grouping: Grouping) -> tuple[float, float]:
-        """First the bytes that it stores in tensors above the cap, and then its time."""
+    def _best_of(self, part: list[Value], groupings: list[Grouping]) -> Grouping:
+        """The fastest of those that store least in tensors above the cap."""
+        costs = [(grouping, *self._cost_outside_loops(part, grouping)) for grouping in groupings]
+        least = min(excess for _, excess, _ in costs)
+        leanest = [(grouping, seconds) for grouping, excess, seconds in costs if excess == least]
+        if len(leanest) == 1:
+            return leanest[0][0]
+        return min(leanest, key=lambda pair: pair[1] + sum(map(self._seconds, pair[0].groups)) / _WORTHWHILE)[
+            0
+        ]
+
+    def _cost_outside_loops(self, part: list[Value], grouping: Grouping) -> tuple[float, float]:
+        """The bytes that it stores in tensors above the cap, and the time of the ops that it leaves whole."""
         limits, consumers = self._limits, self._pins.graph.consumers
         # What a loop reads is stored, even if XLA would otherwise fuse it away.
         read = {traits.behind_aliases(r.value) for group in grouping.groups for r in self.body(group).reads}
@@ -175,8 +184,7 @@ class _Chooser:
         ]
         # A reduction of a fused value still stores its partial results.
         excess += sum(size for node in whole if (size := self._backend.partial_bytes(node)) > limits.cap)
-        in_loops = sum(map(self._seconds, grouping.groups))
-        return excess, seconds_when_whole(whole, fused, self._backend) + in_loops / _WORTHWHILE
+        return excess, seconds_when_whole(whole, fused, self._backend)
 
     def _seconds(self, group: Group) -> float:
         return self._best_seconds(self.body(group))

@@ -31,6 +31,7 @@ _LOWEST_CAP = 1 / 4096  # of the budget
 _PATIENCE_IN_TRIP, _PATIENCE = 1, 3
 # The shares of its room that a loop is given, one after another, while the whole plan does not fit.
 _SHARES_OF_ROOM = (1, 0.9, 0.5, 0.2)
+_FAR_OVER = 1.5  # a lower cap also regroups the loops, which seldom gains more than this factor
 _LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the graph leaves it less
 
 
@@ -38,7 +39,9 @@ _LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the gr
 class Effort:
     """Bounds the search, which would otherwise grow exponentially with nesting where nothing fits."""
 
-    nodes: int = 20_000  # how many more nodes of trips it may plan, before each trip gets one attempt only
+    # How many more nodes of trips it may plan in vain. After that a trip gets one attempt, and once one loop
+    # has failed to fit, the loops after it are not nested.
+    nodes: int = 2000
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,12 @@ class Planner:
             plan = self._attempt(graph, budget, role, cap)
             if plan.fits:
                 return plan
+            self.effort.nodes -= len(graph.nodes) if self.depth else 0
             if closest is None or plan.least_peak < 0.98 * closest.least_peak:
                 closest = plan
             else:
                 patience -= 1
-            if patience < 0 or self._is_spent:
+            if patience < 0 or self._is_spent or _left_by_any_cap(plan.price, cap) > _FAR_OVER * budget:
                 break
         assert closest is not None
         return closest
@@ -93,7 +97,6 @@ class Planner:
 
     def _attempt(self, graph: Graph, budget: float, role: Role, cap: float) -> Plan:
         choice = self._choose(graph, budget, cap)
-        self.effort.nodes -= len(graph.nodes) if self.depth else 0
         left_whole = choice.left_whole(self._always_stored(cap))
         outline = Plan(choice.graph, self.backend, steps_of(choice), role, budget, left_whole=left_whole)
         plan = self._sized(outline, choice)
@@ -130,35 +133,38 @@ class Planner:
     def _sized(self, outline: Plan, choice: Choice) -> Plan:
         """The outline with a tile for each loop and a plan for each nested graph, priced."""
         pricer, steps, budget = Pricer(outline, self.scheduler), list(outline.steps), outline.budget
+        if pricer.peak_outside_loops > budget:
+            return replace(outline, price=pricer.lower_bound())
         sizers = {
             position: self.sizer(choice.model(step.body))
             for position, step in enumerate(steps)
             if isinstance(step, Loop)
         }
-        if pricer.peak_outside_loops > budget:
-            return replace(outline, price=pricer.lower_bound())
         closest: Plan | None = None
         for share in _SHARES_OF_ROOM:
             rooms = pricer.rooms(steps if closest else None)
             rooms = {position: max(share * room, _LEAST_ROOM * budget) for position, room in rooms.items()}
-            for position, room in rooms.items():
+            gives_up = False
+            for position, room in sorted(rooms.items(), key=lambda item: item[1]):  # the hardest first
                 step = steps[position]
                 if closest and sum(pricer.footprint(step)) <= room:
                     continue
                 if isinstance(step, Compute):
                     steps[position] = replace(step, nested=self._nested(step.node, room))
                 else:
-                    steps[position] = sizers[position].fastest(room)
+                    steps[position] = sizers[position].fastest(room, may_nest=not gives_up)
+                gives_up |= self.effort.nodes < 0 and _cannot_shrink(steps[position])
             plan = pricer.priced(steps)
+            # What libraries take for one loop stays resident, and so crowds all other steps.
+            if not plan.fits and (spare := budget - (plan.price.peak - plan.price.library)) > 0:
+                steps = [
+                    sizers[position].with_library_within(step, spare) if isinstance(step, Loop) else step
+                    for position, step in enumerate(steps)
+                ]
+                plan = pricer.priced(steps)
             if closest is None or (plan.price.peak < closest.price.peak and not plan.is_hopeless):
                 closest = plan
-            # Where a nested plan cannot be made to fit its room, less room will not help.
-            if (
-                plan.fits
-                or not rooms
-                or self._is_spent
-                or not all(p.fits for s in steps for p in nested_plans(s))
-            ):
+            if plan.fits or not rooms or self._is_spent or any(map(_cannot_shrink, steps)):
                 break
         assert closest is not None
         return closest
@@ -168,3 +174,15 @@ class Planner:
             replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
             for graph in node.subgraphs
         )
+
+
+def _left_by_any_cap(price: Price, cap: float) -> int:
+    """The bytes at the peak that a lower cap cannot remove: the loop's, and those already above this cap."""
+    return price.loop_at_peak + sum(size for size in price.tensors_at_peak if size > cap)
+
+
+def _cannot_shrink(step: Step) -> bool:
+    """Whether it is over its room at its smallest, so that giving it less will not help."""
+    if isinstance(step, Loop) and step.tile == step.body.least_tile and sum(step.footprint) > step.room:
+        return True
+    return not all(plan.fits for plan in nested_plans(step))

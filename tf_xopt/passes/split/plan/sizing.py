@@ -37,10 +37,14 @@ class Sizer:
         self._trip_price = functools.cache(lambda tile: trip_price(model.body, tile, backend))
         self._trip_graph = functools.cache(lambda tile: trip_graph(model.body, tile, backend.is_compiled))
 
-    def fastest(self, room: float) -> Loop:
+    def fastest(self, room: float, may_nest: bool) -> Loop:
         """The loop that is expected to be fastest within the room, or else one that comes close to it."""
         [tiling] = self.tilings(room, is_complete=False)
-        loop, least = self.loop(tiling, room), self._body.least_tile
+        least = self._body.least_tile
+        if not may_nest:
+            tile = least if tiling.is_nested else self._model.evened(tiling.tile)
+            return self.flat(Loop(self._body, tile, room=room, seconds=self._model.seconds(tile)))
+        loop = self.loop(tiling, room)
         # What a nested loop cannot cut shrinks only with the outer tile.
         for tile in dict.fromkeys([math.isqrt(loop.tile * least), least]):
             if loop.inner and not loop.inner.fits and tile < loop.tile:
@@ -81,6 +85,16 @@ class Sizer:
                 [*prices, first.price],
             )
         return replace(loop, footprint=loop_footprint(loop, prices, self._backend))
+
+    def with_library_within(self, loop: Loop, most_bytes: float) -> Loop:
+        """A flat loop with a smaller tile, if what libraries take for it is above this."""
+        if loop.inner or loop.footprint.library <= most_bytes:
+            return loop
+        halvings = math.ceil(
+            math.log2(loop.footprint.library / most_bytes)
+        )  # half a divisor is often one too
+        tile = self._model.evened(loop.tile >> halvings)
+        return self.flat(replace(loop, tile=tile, seconds=self._model.seconds(tile)))
 
     def flat(self, loop: Loop) -> Loop:
         """The loop with no others inside it, and with its footprint."""

@@ -4,39 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tf_xopt.sizes import format_size, parse_size
 
-_PRECISION = 1.08
-_DESCENT = 16
+_PRECISION = 1.07
+_ROOM_FOR_LOOPS = 1.2  # a limit is tried this far above what the graph needs outside its loops
 _MOST_TRIES = 24
+# Once a limit works, the search goes on for as many tries as plan this many nodes in all.
+_NODES_TO_REFINE = 1000
 
 
-def smallest_limit(start: float, needed: Callable[[int], float]) -> int | None:
-    """A limit of three digits that works, where one about 8% lower does not. None if none was found.
+class Need(NamedTuple):
+    """What came of planning for one limit."""
 
-    `needed` plans for a limit, and gives the limit that the plan calls for. Where that is more, it is a good
-    guess at the answer, so the search should start low.
+    limit: float  # the limit that the plan calls for, which may be above or below the one it was made for
+    is_verified: bool  # whether the plan was emitted and checked. If not, this is only a guess
+
+
+def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) -> int | None:
+    """A limit of three digits that a verified plan fits, or None. `start` should be too low.
+
+    One that is 7% lower has been tried and has failed, unless the graph has too many `nodes` for that.
     """
-    fails, works, guess, misses = 0, math.inf, start, 0
+    fails, works, guess, step = 0, math.inf, start, _PRECISION
+    refinements = _NODES_TO_REFINE // nodes
     for _ in range(_MOST_TRIES):
-        limit = parse_size(format_size(min(max(guess, 1), 2**62)))
+        limit = _rounded_up(guess)
         if not fails < limit < works:
             break
-        is_first_success = works == math.inf
-        if (need := needed(limit)) <= limit:
-            works = limit
-        else:
-            fails, misses = limit, misses + 1
-        if works <= _PRECISION * fails:
-            break
+        need = plan_for(limit)
+        if need.is_verified:
+            works = min(works, _rounded_up(need.limit))
+        if works > limit:
+            fails = limit
         if works == math.inf:
-            # The loops need some room too. With each miss they are left more.
-            guess = max(need * (1 + 0.03 * misses), fails * (1 + 0.01 * 2**misses))
-        elif not fails:
-            guess = works / _DESCENT
-        elif is_first_success:
-            guess = works / (_PRECISION - 0.01)
-        else:
-            guess = math.sqrt(fails * works)
+            guess = _ROOM_FOR_LOOPS * max(need.limit, limit)
+            continue
+        if not fails:  # nothing was hard yet, so these tries are cheap and do not count
+            guess = works / 16
+            continue
+        if works <= 1.01 * _PRECISION * fails or (refinements := refinements - 1) < 0:
+            break
+        # The answer is most often just below, so come down in growing steps before halving the gap.
+        guess, step = max(works / step, math.sqrt(fails * works)), step * step
     return None if works == math.inf else int(works)
+
+
+def _rounded_up(size: float) -> int:
+    return parse_size(format_size(min(max(size, 1), 2**62)))

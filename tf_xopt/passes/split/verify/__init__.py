@@ -18,9 +18,9 @@ from tf_xopt.sizes import format_size
 
 
 def final_peak(graph: Graph, context: Context, budget: float) -> int:
-    """The peak of the graph that will run: with barriers for its tags, and held in order if need be."""
-    final = unmarked(graph, context.backend, keeps_gradient=context.is_stored)
-    return peak_bytes(arranged(final, context, budget), context.backend)
+    """The peak of the graph that will run: held in order if need be, and with barriers for its tags."""
+    final = unmarked(arranged(graph, context, budget), context.backend, keeps_gradient=context.is_stored)
+    return peak_bytes(final, context.backend)
 
 
 def note_large_tensors(graph: Graph, context: Context, threshold: float, notable: float) -> None:
