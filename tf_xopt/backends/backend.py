@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tf_xopt.backends.profiles import Profile
+from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import MUST_COMPILE, Graph, Node, Value, invariant_operands
 from tf_xopt.graph.ops import Builder
 from tf_xopt.rules import Kind, rule_for, traits
@@ -74,8 +75,8 @@ class Tiled(NamedTuple):
 
     value: Value
     axis: int
-    stride: int  # positions on that axis for each of the loop's units
-    trips: int
+    stride: Size  # positions on that axis for each of the loop's units
+    trips: Size
     has_remainder: bool
 
 
@@ -168,7 +169,7 @@ class Backend(abc.ABC):
         """The operand that the op reduces in stages if it is long, storing partial results between them."""
         return None
 
-    def partial_bytes(self, node: Node, tile: Sequence[int] | None = None) -> int:
+    def partial_bytes(self, node: Node, tile: Sequence[Size] | None = None) -> int:
         """Those partial results, for the whole operand or a tile of this shape. They count as scratch."""
         return 0
 
@@ -209,11 +210,12 @@ class Backend(abc.ABC):
         if rule is None:
             return 0
         width = max(1, node.inputs[0].dtype.size / 4) if node.inputs else 1
+        flops = planned(rule.flops)
         if rule.kind is Kind.CONTRACTION:
-            return rule.flops * profile.matrix_flop * width
+            return flops * profile.matrix_flop * width
         if node.op in traits.MATRIX_KERNEL:
-            return rule.flops * profile.matrix_flop * width * 3
-        return rule.flops * rule.effort * profile.elementwise_flop * width
+            return flops * profile.matrix_flop * width * 3
+        return flops * rule.effort * profile.elementwise_flop * width
 
     def slowdown_in_loop(self, node: Node) -> float:
         return 1

@@ -10,7 +10,7 @@ from tf_xopt.backends.backend import Backend, Collector, Lowering, Tiled
 from tf_xopt.backends.xla_cpu import XlaCpu
 from tf_xopt.backends.xla_gpu import XlaGpu
 from tf_xopt.graph.devices import replica_devices
-from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.extents import Extent, derived, number, planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
@@ -54,8 +54,8 @@ class Executor(Backend):
         kernel, gradient = node.output if is_for_kernel else node.inputs[1], node.inputs[2]
         if not (kernel.is_static and gradient.is_static and gradient.size):
             return least
-        patches = gradient.nbytes * kernel.size // kernel.shape[-1] ** 2
-        of_one_image = patches // gradient.shape[0]
+        patches = gradient.nbytes * planned(kernel.size) // planned(kernel.shape[-1]) ** 2
+        of_one_image = patches // planned(gradient.shape[0])
         return max(
             least, min(patches, max(_PATCH_BYTES, 2 * of_one_image)) if is_for_kernel else of_one_image
         )
@@ -103,7 +103,9 @@ class _Listed(Collector):
         self._value, self._axis = value, axis
         self._skipped = int(result.has_remainder)
         self._length = (
-            derived(trips + 1, "AddV2", trips, 1) if isinstance(trips, Extent) else trips + self._skipped
+            derived(trips.planned + 1, "AddV2", trips, 1)
+            if isinstance(trips, Extent)
+            else number(trips) + self._skipped
         )
         shape = (value.shape[axis], *value.shape[:axis], *value.shape[axis + 1 :])
         self._joined = TensorType(value.dtype, shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tf_xopt.backends.backend import Backend, Collector, Tiled, Views
-from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.extents import Extent, Size, derived
 from tf_xopt.graph.ir import Node, Value, invariant_operands
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, VARIANT
@@ -35,7 +35,8 @@ class Xla(Backend):
             if not node.inputs:
                 continue
             op, kind = node.op, kind_of(node)
-            fuses_operands, count, least_size = False, 1, 0
+            fuses_operands, count = False, 1
+            least_size: Size = 0
             kernel: Node | None = node
             if not node.outputs or self.blocks_fusion(op):
                 pass

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tf_xopt.backends import Backend
 from tf_xopt.backends.profiles import Profile
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import WHILE_OPS, Graph, Node
 from tf_xopt.rules import Kind, rule_for, traits
 
@@ -15,7 +16,7 @@ def flops(graph: Graph) -> int:
     for node in graph.nodes:
         rule = rule_for(node)
         if rule:
-            total += rule.flops
+            total += planned(rule.flops)
         elif node.subgraphs:
             nested = [flops(subgraph) for subgraph in node.subgraphs]
             total += sum(nested) * (node.trips or 1) if node.op in WHILE_OPS else max(nested)

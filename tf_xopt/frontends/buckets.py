@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_xopt.graph.types import Bounded
+from tf_xopt.graph.extents import Bounded
 from tf_xopt.tf_internals import Concrete, Tensor
 
 _SMALLEST = 64
@@ -43,7 +43,7 @@ class Buckets:
     def bounds(self, inputs: Sequence[Tensor]) -> Mapping[int, Bounded]:
         sizes, bounds = self.sizes(inputs), {}
         for positions, dense_shape in self._groups if sizes else ():
-            bounds.update(dict.fromkeys(positions, Bounded.at(sizes[positions[0]], dense_shape)))
+            bounds.update(dict.fromkeys(positions, Bounded(sizes[positions[0]], dense_shape)))
         return bounds
 
 

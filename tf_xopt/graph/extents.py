@@ -1,12 +1,13 @@
-"""Dimensions that are unknown until the graph runs, yet can be planned with and computed from."""
+"""Sizes that are unknown until the graph runs. Some can still be planned with, and computed when it does."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, overload
 
 _serials = itertools.count()
 
@@ -14,7 +15,7 @@ _serials = itertools.count()
 class Unknown:
     """A size that an input has, or one that an op computes from other sizes."""
 
-    def __init__(self, planned: int, op: str = "", operands: tuple[int, ...] = ()) -> None:
+    def __init__(self, planned: int, op: str = "", operands: tuple[Size, ...] = ()) -> None:
         self.planned, self.op, self.operands = planned, op, operands
         self.serial = next(_serials)
         self._same_as: Unknown | None = None
@@ -32,19 +33,87 @@ class Unknown:
             second._same_as = first
 
 
-class Extent(int):
-    """A whole number times a product of unknowns. As an int, it is the size to plan with.
+class UnknownSizeError(TypeError):
+    """A size that is unknown until the graph runs was needed as a number."""
 
-    Products and exact quotients stay extents. Any other arithmetic gives a plain number, which will do
-    for a cost and must never reach the graph: `derived` gives one that can.
+
+class UnknownSize:
+    """Not a number: it cannot be added to, or be an index, a length or a constant.
+
+    For costs, and for choices between forms that are both right, `planned` is the size to plan with, and `<`
+    and `/` go by that.
     """
 
-    coefficient: int
-    _unknowns: tuple[Unknown, ...]
+    __slots__ = ("planned",)
 
-    @staticmethod
-    def of(unknown: Unknown) -> int:
-        return product(1, Counter([unknown]))
+    def __init__(self, planned: int = 1) -> None:
+        self.planned = planned
+
+    def __mul__(self, other: Size) -> Size:
+        return other and Symbol(self.planned * operator.index(planned(other)))
+
+    def __rmul__(self, other: int) -> Size:
+        return self * other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return 1 if other is self else Symbol(self.planned // planned(other))
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return other and Symbol(other // self.planned)
+
+    def __mod__(self, other: Size) -> int:
+        """Zero only if the division is exact for every size."""
+        return int(other is not self and other != 1)
+
+    def __rmod__(self, other: int) -> int:
+        return int(other != 0)
+
+    def __truediv__(self, other: Size | float) -> float:
+        return self.planned / planned(other)
+
+    def __rtruediv__(self, other: float) -> float:
+        return other / self.planned
+
+    def __lt__(self, other: Size | float) -> bool:
+        return self.planned < planned(other)
+
+    def __le__(self, other: Size | float) -> bool:
+        return self.planned <= planned(other)
+
+    def __gt__(self, other: Size | float) -> bool:
+        return self.planned > planned(other)
+
+    def __ge__(self, other: Size | float) -> bool:
+        return self.planned >= planned(other)
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+Size = int | UnknownSize
+
+
+class Symbol(UnknownSize):
+    """A size of which nothing is known. It equals only itself."""
+
+
+class Bounded(Symbol):
+    """The number of values in a sparse or ragged argument."""
+
+    def __init__(self, most: int, dense_shape: tuple[int, ...] | None) -> None:
+        super().__init__()
+        self.most, self.dense_shape = most, dense_shape
+
+
+class Extent(UnknownSize):
+    """A whole number times a product of unknowns, which the graph can compute when it runs.
+
+    Products and exact quotients stay extents, and `derived` gives one for any other op.
+    """
+
+    def __init__(self, coefficient: int, unknowns: Iterable[Unknown]) -> None:
+        self.coefficient, self._unknowns = coefficient, tuple(unknowns)
+        super().__init__(coefficient * math.prod(unknown.planned for unknown in self._unknowns))
 
     @property
     def unknowns(self) -> Counter[Unknown]:
@@ -53,58 +122,61 @@ class Extent(int):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Extent) and _parts(self) == _parts(other)
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    def __hash__(self) -> int:
+        return hash(self.planned)  # its unknowns may yet be found equal to others
 
-    __hash__ = int.__hash__
-
-    def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, int):
-            return int(self) * other
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, Symbol):
+            return other * self
         coefficient, unknowns = _parts(other)
         return product(self.coefficient * coefficient, self.unknowns + unknowns)
 
-    __rmul__ = __mul__
-
-    def __floordiv__(self, other: Any) -> Any:
-        if not isinstance(other, int) or self % other:
-            return int(self) // (int(other) if isinstance(other, int) else other)
+    def __floordiv__(self, other: Size) -> Size:
+        if self % other:
+            return super().__floordiv__(other)
         coefficient, unknowns = _parts(other)
         return product(self.coefficient // coefficient, self.unknowns - unknowns)
 
-    def __mod__(self, other: Any) -> int:
-        """Zero only if the division is exact for every size."""
+    def __mod__(self, other: Size) -> int:
+        if isinstance(other, Symbol):
+            return 1
         coefficient, unknowns = _parts(other)
         return int(bool(self.coefficient % coefficient or unknowns - self.unknowns))
-
-    def __rmod__(self, other: int) -> int:
-        return int(other != 0)
 
     def __repr__(self) -> str:
         return "?" if self.coefficient == 1 else f"{self.coefficient}·?"
 
 
-def _parts(size: int) -> tuple[int, Counter[Unknown]]:
-    return (size.coefficient, size.unknowns) if isinstance(size, Extent) else (size, Counter())
+@overload
+def planned(size: Size) -> int: ...
+@overload
+def planned(size: float) -> float: ...
+def planned(size: Size | float) -> float:
+    """The number to plan with. It will do for a cost, and must never reach the graph."""
+    return size.planned if isinstance(size, UnknownSize) else size
 
 
-def product(coefficient: int, unknowns: Counter[Unknown]) -> int:
-    if not unknowns or not coefficient:
-        return coefficient
-    extent = Extent(coefficient * math.prod(unknown.planned for unknown in unknowns.elements()))
-    extent.coefficient, extent._unknowns = coefficient, tuple(unknowns.elements())
-    return extent
+def _parts(size: Size) -> tuple[int, Counter[Unknown]]:
+    return (
+        (size.coefficient, size.unknowns)
+        if isinstance(size, Extent)
+        else (operator.index(number(size)), Counter())
+    )
 
 
-def derived(planned: int, op: str = "", *operands: int) -> int:
+def product(coefficient: int, unknowns: Counter[Unknown]) -> Size:
+    return Extent(coefficient, unknowns.elements()) if unknowns and coefficient else coefficient
+
+
+def derived(planned: int, op: str = "", *operands: Size) -> Extent:
     """The result of a binary op on two sizes; without an op, a new size of an input."""
-    return Extent.of(Unknown(max(int(planned), 1), op, operands))
+    return Extent(1, [Unknown(max(planned, 1), op, operands)])
 
 
-def common_divisor(*sizes: int) -> int:
+def common_divisor(*sizes: Size) -> Size:
     """The greatest, whatever the unknowns turn out to be."""
     if not has_extents(sizes):
-        return math.gcd(*sizes)
+        return math.gcd(*sizes)  # type: ignore[arg-type]
     coefficients, unknowns = zip(*(_parts(size) for size in sizes if size))
     shared = unknowns[0]
     for others in unknowns[1:]:
@@ -112,13 +184,29 @@ def common_divisor(*sizes: int) -> int:
     return product(math.gcd(*coefficients), shared)
 
 
+def size_of(shape: Iterable[Size]) -> Size:
+    """The number of elements."""
+    return math.prod(shape)  # type: ignore[arg-type,unused-ignore]
+
+
+def number(size: Size) -> int:
+    """A size that must be known."""
+    if isinstance(size, UnknownSize):
+        raise UnknownSizeError("a size that is unknown until the graph runs was used as a number")
+    return size
+
+
+def numbers(sizes: Iterable[Size]) -> tuple[int, ...]:
+    return tuple(map(number, sizes))
+
+
 def has_extents(sizes: Iterable[Any] | None) -> bool:
     return Extent in map(type, sizes or ())
 
 
-def fits_int32(size: int) -> bool:
+def fits_int32(size: Size) -> bool:
     """Whether it does on every run. An input's dimension is taken to; a product of several is not."""
-    return abs(size) < 2**31 and not (isinstance(size, Extent) and size.unknowns.total() > 1)
+    return abs(planned(size)) < 2**31 and not (isinstance(size, Extent) and size.unknowns.total() > 1)
 
 
 def unknowns_in(sizes: Iterable[Any]) -> list[Unknown]:

@@ -14,6 +14,7 @@ from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.attributes import FunctionRef
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.counts import WideCounts
+from tf_xopt.graph.extents import Symbol
 from tf_xopt.graph.inference import common_type, infer_types
 from tf_xopt.graph.ir import (
     BRANCH_OPS,
@@ -30,7 +31,7 @@ from tf_xopt.graph.ir import (
     post_order,
 )
 from tf_xopt.graph.subgraphs import with_sized_fakes
-from tf_xopt.graph.types import UNKNOWN, Shape, Symbol, TensorType, refined, with_extents
+from tf_xopt.graph.types import UNKNOWN, Shape, TensorType, refined, with_extents
 
 Locator = Callable[[str, str], str]  # from a function's name and a node's name to a source line
 _DEEPEST_NESTING = 64

@@ -7,7 +7,15 @@ import numpy as np
 
 from tf_xopt.graph import registry
 from tf_xopt.graph.attributes import SMALL, FunctionRef, Literal
-from tf_xopt.graph.extents import Extent, has_extents, unknowns_in
+from tf_xopt.graph.extents import (
+    Extent,
+    Size,
+    Symbol,
+    has_extents,
+    number,
+    numbers,
+    unknowns_in,
+)
 from tf_xopt.graph.ir import BRANCH_OPS, EXTENTS, WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.probing import Substitute, probe
 from tf_xopt.graph.types import (
@@ -16,7 +24,6 @@ from tf_xopt.graph.types import (
     VARIANT,
     DType,
     Shape,
-    Symbol,
     TensorType,
     known_dims,
     refined,
@@ -25,7 +32,7 @@ from tf_xopt.graph.types import (
 )
 
 Attrs = Mapping[str, Any]
-Contents = np.ndarray | tuple[int, ...] | None  # a tuple holds extents
+Contents = np.ndarray | Shape | None  # a tuple holds extents
 
 _MOVES = frozenset([
     "Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "Pack", "Unpack", "ConcatV2", "Slice",
@@ -105,7 +112,9 @@ def _measure(op: str, value: Value, dtype: DType) -> Contents:
 def _literal(value: Value, substitute: Substitute) -> Literal:
     if value.extents is None:
         return Literal(value.contents)
-    return Literal(np.array([*map(substitute, value.extents)]).astype(value.dtype.numpy).reshape(value.shape))
+    return Literal(
+        np.array([*map(substitute, value.extents)]).astype(value.dtype.numpy).reshape(numbers(value.shape))
+    )
 
 
 def _from_extents(node: Node) -> Sequence[Contents] | None:
@@ -169,7 +178,7 @@ def _shape_function(op: str, inputs: Sequence[Value], attrs: Attrs, dtypes: list
         def operand(value: Value) -> Literal | tuple[DType, registry.Dims]:
             is_read = not value.dtype.is_inexact or op in ("Range", "LinSpace")
             if (value.contents is not None and is_read) or (substitute and value.extents):
-                return _literal(value, substitute or int)
+                return _literal(value, substitute or number)
             shape = value.type.shape
             dims = known_dims(tuple(map(substitute, shape)) if substitute and shape else shape)
             return DType(value.dtype.removesuffix("_ref")), dims
@@ -219,12 +228,12 @@ def _held_shape(handle: Value) -> Shape | None:
     return holds.shape if holds and holds.dtype != UNKNOWN else None
 
 
-def _list(dtype: DType, length: int, element: Shape | None) -> list[TensorType]:
+def _list(dtype: DType, length: Size, element: Shape | None) -> list[TensorType]:
     holds = TensorType(UNKNOWN, (length,)) if element is None else TensorType(dtype, (length, *element))
     return [TensorType(VARIANT, (), holds)]
 
 
-def _length(handle: Value) -> int:
+def _length(handle: Value) -> Size:
     holds = handle.type.holds
     return holds.shape[0] if holds and holds.shape else Symbol()
 

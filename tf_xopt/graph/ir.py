@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.types import DType, Shape, TensorType
 
 PARAMETER = "_Parameter"
@@ -51,7 +52,7 @@ class Value:
         self.node, self.index, self.type = node, index, type
         self.nbytes, self.is_static = type.nbytes, type.is_static
         self.contents: np.ndarray | None = None
-        self.extents: tuple[int, ...] | None = None
+        self.extents: Shape | None = None
 
     @property
     def dtype(self) -> DType:
@@ -68,7 +69,7 @@ class Value:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return self.type.size
 
     @property

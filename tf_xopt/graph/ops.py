@@ -11,12 +11,12 @@ import numpy as np
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.builder import NodeBuilder
-from tf_xopt.graph.extents import Extent, has_extents
+from tf_xopt.graph.extents import Extent, Size, has_extents, number
 from tf_xopt.graph.ir import EXTENTS, Value
 from tf_xopt.graph.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType
 
 COMPARISONS = frozenset(["Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"])
-Operand = Value | float
+Operand = Value | float | Size
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,11 +65,11 @@ class Builder(NodeBuilder):
             return self.literal(Literal(value.contents))
         return self.constant(value.extents if value.rank else value.extents[0], value.dtype)
 
-    def ints(self, numbers: int | Iterable[int]) -> Value:
+    def ints(self, numbers: Size | Iterable[Size]) -> Value:
         """A scalar or a vector, in int32 if that can hold it."""
-        given = numbers if isinstance(numbers, int) else tuple(numbers)
-        if has_extents(given if isinstance(given, tuple) else [given]):
-            return self.constant(given, INT32 if np.max(given) < 2**31 else INT64)
+        given = numbers if isinstance(numbers, Size) else tuple(numbers)
+        if has_extents(sizes := given if isinstance(given, tuple) else (given,)):
+            return self.constant(given, INT32 if max(sizes) < 2**31 else INT64)
         return self.literal(_integers(given))
 
     def map(self, op: str, *operands: Operand, dtype: DType | None = None) -> Value:
@@ -79,13 +79,13 @@ class Builder(NodeBuilder):
         dtype = dtype or (BOOL if op in COMPARISONS else last)
         return self.add(op, inputs, [TensorType(dtype, broadcast_shape(v.shape for v in inputs))]).output
 
-    def plus(self, x: Value, number: int) -> Value:
+    def plus(self, x: Value, number: Size) -> Value:
         return self.map("AddV2", x, number) if number else x
 
-    def times(self, x: Value, number: float) -> Value:
+    def times(self, x: Value, number: float | Size) -> Value:
         return x if number == 1 else self.map("Mul", x, number)
 
-    def clip(self, x: Value, low: int, high: int) -> Value:
+    def clip(self, x: Value, low: Size, high: Size) -> Value:
         return self.map("Minimum", self.map("Maximum", x, low), high)
 
     def select(self, condition: Value, if_true: Value, if_false: Operand) -> Value:
@@ -107,13 +107,13 @@ class Builder(NodeBuilder):
         real = FLOAT32 if x.dtype == "complex64" else FLOAT64
         return [self.op(op, x, Tout=real) for op in ("Real", "Imag")]
 
-    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
+    def reshape(self, x: Value, shape: Iterable[Size]) -> Value:
         shape = tuple(shape)
         while x.op == "Reshape" and x.shape != shape and not x.node.controls and x.node.inputs[0].is_static:
             x = x.node.inputs[0]
         return x if x.type.shape == shape else self._shaped("Reshape", [x, self.ints(shape)], shape)
 
-    def broadcast(self, x: Value, shape: Iterable[int]) -> Value:
+    def broadcast(self, x: Value, shape: Iterable[Size]) -> Value:
         shape = tuple(shape)
         if x.rank > len(shape) or any(m not in (1, n) for m, n in zip(x.shape[::-1], shape[::-1])):
             raise ValueError(f"{x.type} does not broadcast to {shape}")
@@ -151,7 +151,7 @@ class Builder(NodeBuilder):
             return x
         return self._shaped(op, [x, self.ints(axes)], tuple(kept), keep_dims=keep_dims)
 
-    def vector(self, items: Sequence[Value | int], dtype: DType | None = None) -> Value:
+    def vector(self, items: Sequence[Value | Size], dtype: DType | None = None) -> Value:
         """Integer scalars, known or not, as one tensor."""
         values = [item for item in items if isinstance(item, Value)]
         if not values:
@@ -161,13 +161,13 @@ class Builder(NodeBuilder):
         scalars = [self.cast(v, dtype) if isinstance(v, Value) else self.constant(v, dtype) for v in items]
         return self.stack(scalars, 0)
 
-    def slice(self, x: Value, begin: Sequence[Value | int], shape: Sequence[int]) -> Value:
+    def slice(self, x: Value, begin: Sequence[Value | Size], shape: Sequence[Size]) -> Value:
         if tuple(shape) == x.shape:
             return x
         starts = self.vector(begin, INT64 if max(x.shape) >= 2**31 else None)
         return self._shaped("Slice", [x, starts, self.constant(shape, starts.dtype)], tuple(shape))
 
-    def slice_axis(self, x: Value, axis: int, start: Value | int, size: int) -> Value:
+    def slice_axis(self, x: Value, axis: int, start: Value | Size, size: Size) -> Value:
         begin = [start if a == axis else 0 for a in range(x.rank)]
         return self.slice(x, begin, with_dim(x.shape, axis, size))
 
@@ -182,10 +182,10 @@ class Builder(NodeBuilder):
     def concat(self, values: Sequence[Value], axis: int) -> Value:
         if len(values) == 1:
             return values[0]
-        shape = with_dim(values[0].shape, axis, sum(value.shape[axis] for value in values))
+        shape = with_dim(values[0].shape, axis, sum(number(value.shape[axis]) for value in values))
         return self._shaped("ConcatV2", [*values, self.ints(axis)], shape)
 
-    def iota(self, size: int, dtype: DType = INT32) -> Value:
+    def iota(self, size: Size, dtype: DType = INT32) -> Value:
         bounds = [self.constant(n, dtype) for n in (0, size, 1)]
         return self._shaped("Range", bounds, (size,))
 
@@ -202,7 +202,7 @@ class Builder(NodeBuilder):
         equation = f"{','.join(sources)}->{target}".encode()
         return self._shaped("Einsum", operands, tuple(sizes[index] for index in result), equation=equation)
 
-    def top_k(self, x: Value, k: int, index_type: DType = INT32) -> tuple[Value, ...]:
+    def top_k(self, x: Value, k: Size, index_type: DType = INT32) -> tuple[Value, ...]:
         shape = (*x.shape[:-1], k)
         types = [TensorType(x.dtype, shape), TensorType(index_type, shape)]
         return self.add("TopKV2", [x, self.ints(k)], types, index_type=index_type).outputs
@@ -211,5 +211,5 @@ class Builder(NodeBuilder):
         return self.add(op, inputs, [TensorType(inputs[0].dtype, shape)], **attrs).output
 
 
-def with_dim(shape: Shape, axis: int, size: int) -> Shape:
+def with_dim(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])

@@ -10,14 +10,15 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from tf_xopt.graph.extents import Extent, Unknown, product
+from tf_xopt.graph.extents import Extent, Size, Unknown, product
 from tf_xopt.graph.registry import ShapeError
 
-Substitute = Callable[[int], int]
+Substitute = Callable[[Size], int]
 # From a way to replace sizes to a list of numbers for each result; None where one is not known.
 Trial = Callable[[Substitute], Sequence[Sequence[int | None] | None]]
-Found = list[list[int | None] | None]
+Found = list[list[Size | None] | None]
 
 
 @functools.cache
@@ -51,22 +52,17 @@ def probe(unknowns: Sequence[Unknown], trial: Trial, largest: int = 2000) -> Fou
 def _attempt(primes: dict[Unknown, int], equal: Sequence[Unknown], trial: Trial) -> Found:
     values = {unknown: primes[equal[0] if unknown in equal else unknown] for unknown in primes}
 
-    def substitute(size: int) -> int:
+    def substitute(size: Size) -> Any:
         if not isinstance(size, Extent):
             return size
         return size.coefficient * math.prod(values[unknown] for unknown in size.unknowns.elements())
 
     return [
-        numbers and [n and _factored(n, primes) for n in numbers]
-        for numbers in map(_listed, trial(substitute))
+        None if sizes is None else [n and _factored(n, primes) for n in sizes] for sizes in trial(substitute)
     ]
 
 
-def _listed(numbers: Sequence[int | None] | None) -> list[int | None] | None:
-    return None if numbers is None else list(numbers)
-
-
-def _factored(number: int, primes: Mapping[Unknown, int]) -> int:
+def _factored(number: int, primes: Mapping[Unknown, int]) -> Size:
     unknowns: Counter[Unknown] = Counter()
     for unknown, prime in primes.items():
         while number % prime == 0:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.extents import Bounded, Size, Symbol, UnknownSize, derived, planned, size_of
 
 
 class DType(str):
@@ -65,9 +64,9 @@ class DType(str):
         """The largest finite value."""
         return float(tf.as_dtype(str(self)).max)
 
-    def can_index(self, extent: int) -> bool:
+    def can_index(self, extent: Size) -> bool:
         """Whether this integer type holds every position on an axis of that length."""
-        return extent - 1 <= np.iinfo(self.numpy).max
+        return planned(extent) - 1 <= np.iinfo(self.numpy).max
 
 
 BOOL, INT32, INT64, UINT64 = map(DType, ("bool", "int32", "int64", "uint64"))
@@ -84,38 +83,7 @@ def _size(dtype: DType) -> int:
     return 0 if dtype in (UNKNOWN, RESOURCE, VARIANT) else int(tf.as_dtype(str(dtype)).size)
 
 
-class Symbol(int):
-    """A dimension of which nothing is known. It equals only itself, and counts as 1."""
-
-    def __new__(cls) -> Symbol:
-        return super().__new__(cls, 1)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __ne__(self, other: object) -> bool:
-        return self is not other
-
-    __hash__ = object.__hash__
-
-    def __repr__(self) -> str:
-        return "?"
-
-
-class Bounded(Symbol):
-    """The number of values in a sparse or ragged argument."""
-
-    most: int
-    dense_shape: tuple[int, ...] | None
-
-    @staticmethod
-    def at(most: int, dense_shape: tuple[int, ...] | None) -> Bounded:
-        bounded = int.__new__(Bounded, 1)
-        bounded.most, bounded.dense_shape = most, dense_shape
-        return bounded
-
-
-Shape = tuple[int, ...]
+Shape = tuple[Size, ...]
 _UNSIZED = frozenset([Symbol, Bounded])
 
 
@@ -130,14 +98,15 @@ class TensorType(NamedTuple):
         return self.shape is not None and _UNSIZED.isdisjoint(map(type, self.shape))
 
     @property
-    def size(self) -> int:
-        return 1 if self.shape is None else math.prod(self.shape)
+    def size(self) -> Size:
+        return Symbol() if self.shape is None else size_of(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """To plan with."""
         if self.holds and self.dtype == VARIANT:
             return self.holds.nbytes
-        return self.size * _size(self.dtype)
+        return planned(self.size) * _size(self.dtype)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{'...' if self.shape is None else ','.join(map(repr, self.shape))}]"
@@ -153,15 +122,15 @@ def shape_from(dims: Any) -> Shape | None:
 
 
 def known_dims(shape: Shape | None) -> tuple[int | None, ...] | None:
-    return None if shape is None else tuple(None if isinstance(d, Symbol | Extent) else d for d in shape)
+    return None if shape is None else tuple(None if isinstance(d, UnknownSize) else d for d in shape)
 
 
-def with_extents(type: TensorType, planned: int) -> TensorType:
+def with_extents(type: TensorType, size: int) -> TensorType:
     """An input's type, with each unknown dimension planned at this size; unchanged if that is 0."""
     dims = known_dims(type.shape)
-    if not planned or dims is None or type.holds or any(isinstance(n, Bounded) for n in type.shape or ()):
+    if not size or dims is None or type.holds or any(isinstance(n, Bounded) for n in type.shape or ()):
         return type
-    return type._replace(shape=tuple(derived(max(planned, 2)) if d is None else d for d in dims))
+    return type._replace(shape=tuple(derived(max(size, 2)) if d is None else d for d in dims))
 
 
 def refined(shape: Shape | None, other: Shape | None) -> Shape | None:

@@ -1,9 +1,10 @@
 """Checks that a pass left a well-formed graph with the same interface."""
 
 from tf_xopt.graph import registry
+from tf_xopt.graph.extents import Symbol
 from tf_xopt.graph.inference import infer_types
 from tf_xopt.graph.ir import EXTENTS, PARAMETER, Graph, Node, Value
-from tf_xopt.graph.types import Symbol, TensorType
+from tf_xopt.graph.types import TensorType
 
 
 class MalformedGraphError(AssertionError):

@@ -7,7 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tf_xopt.graph.extents import Extent, Unknown, has_extents, unknowns_in
+from tf_xopt.graph.extents import (
+    Extent,
+    Size,
+    Unknown,
+    has_extents,
+    unknowns_in,
+)
 from tf_xopt.graph.ir import EXTENTS, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -49,7 +55,7 @@ def _dimensions(builder: Builder, x: Value) -> Sequence[Value]:
 
 
 def _bound(rewriter: Rewriter, sizes: dict[Unknown, Value], done: set[Node]) -> Graph:
-    def computed(size: int) -> Value:
+    def computed(size: Size) -> Value:
         if not isinstance(size, Extent):
             return rewriter.constant(size, INT64)
         factors = [
@@ -69,7 +75,7 @@ def _bound(rewriter: Rewriter, sizes: dict[Unknown, Value], done: set[Node]) -> 
         if not any(n.op == EXTENTS for sub in node.subgraphs for inner in sub.walk() for n in inner.nodes):
             return None
         shape = rewriter.vector([*sizes.values(), 0], INT64)
-        type = TensorType(INT64, (*(Extent.of(unknown) for unknown in sizes), 0))
+        type = TensorType(INT64, (*(Extent(1, [unknown]) for unknown in sizes), 0))
         carrier = rewriter.add("Fill", [shape, rewriter.constant(0, INT64)], [type]).output
         return with_more_operands(rewriter, node, inputs, [carrier], _binding(list(sizes)))
 

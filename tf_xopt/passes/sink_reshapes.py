@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import Shape, TensorType
@@ -87,7 +88,7 @@ def _is_in_the_way(graph: Graph, node: Node) -> bool:
 def _factors_wanted(node: Node) -> list[tuple[Axis, Shape]]:
     """The axes on either side of a reshape that must be split for both sides to agree."""
     sides = (node.inputs[0], node.output)
-    wanted = []
+    wanted: list[tuple[Axis, Shape]] = []
     for groups in reshape_groups(sides[0].shape, sides[1].shape):
         ends = [
             list(accumulate((v.shape[a] for a in axes), mul, initial=1)) for v, axes in zip(sides, groups)
@@ -109,7 +110,7 @@ def _shared_axes(graph: Graph) -> DisjointSets[Axis]:
     for node in graph.nodes:
         rule = rule_for(node)
         if rule and (_is_movable(node) or rule.kind is Kind.RESHAPE):
-            first: dict[tuple[Label, int], Axis] = {}
+            first: dict[tuple[Label, Size], Axis] = {}
             for value, labels in zip((*node.inputs[: len(rule.operands)], node.output), _terms(rule)):
                 for axis, label in enumerate(labels):
                     if label is not None:
@@ -125,10 +126,10 @@ def _on_factors(
     """The op on operands whose axes are split into factors, or None if that is too many axes."""
     aligned = rule.kind in (Kind.ELEMENTWISE, Kind.BROADCAST)
 
-    def refine(value: Value, labels: Labels) -> tuple[list[tuple[Label, int]], list[int]]:
+    def refine(value: Value, labels: Labels) -> tuple[list[tuple[Label, int]], list[Size]]:
         """The indices, each a label and the number of a factor, and their sizes."""
         indices: list[tuple[Label, int]] = []
-        sizes: list[int] = []
+        sizes: list[Size] = []
         for axis, (label, n) in enumerate(zip(labels, value.shape)):
             position = rule.results[0][axis - value.rank] if aligned else label
             if position is not None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tf_xopt.graph.extents import Bounded
 from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Value
-from tf_xopt.graph.types import UNKNOWN, Bounded
+from tf_xopt.graph.types import UNKNOWN
 from tf_xopt.report.refusal import at
 from tf_xopt.rules import traits
 

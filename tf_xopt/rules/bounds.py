@@ -3,6 +3,7 @@
 A tiled form that no longer runs such a kernel makes the check itself.
 """
 
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
@@ -22,7 +23,7 @@ def zeros_or_error(builder: Builder, numbers: Value, is_valid: Value, complaint:
     return zeros
 
 
-def is_below(builder: Builder, indices: Value, size: int) -> Value:
+def is_below(builder: Builder, indices: Value, size: Size) -> Value:
     """Where 0 <= indices < size."""
     wide = builder.cast(indices, INT64)
     return builder.map("LogicalAnd", builder.map("GreaterEqual", wide, 0), builder.map("Less", wide, size))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tf_xopt.graph.extents import number
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import DType, TensorType
@@ -126,7 +127,7 @@ class TopK(Combiner):
         return [node.inputs[0].dtype.is_float and not is_compiled]
 
     def least_tile(self, node: Node) -> int:
-        return node.output.shape[-1]
+        return number(node.output.shape[-1])
 
     def partial(self, tile: Tile) -> State:
         builder, (x, k) = tile.builder, tile.operands

@@ -1,8 +1,8 @@
 """Products that sum over shared indices."""
 
-import math
 from collections.abc import Sequence
 
+from tf_xopt.graph.extents import Size, size_of
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.rules import traits
 from tf_xopt.rules.combiners import SUM
@@ -14,10 +14,10 @@ def _contraction(
 ) -> Rule | None:
     if any(value.dtype != node.output.dtype or not value.size for value in node.inputs):
         return None
-    sizes: dict[Label | None, int] = {}
+    sizes: dict[Label | None, Size] = {}
     for labels, value in zip(operands, node.inputs):
         sizes.update((label, n) for label, n in zip(labels, value.shape) if label is not None)
-    products = math.prod(sizes.values())
+    products = size_of(sizes.values())
     flops = products * (len(operands) - 1 + (products > node.output.size))
     return Rule(Kind.CONTRACTION, operands, [result], flops, combiner=SUM, conjugated=conjugated)
 
@@ -53,7 +53,7 @@ def _einsum(node: Node) -> Rule | None:
     result = parse(target, node.output.rank)
     if len(set(result)) < len(result):
         return None
-    sizes: dict[Label, int] = {}
+    sizes: dict[Label, Size] = {}
     for term, value in zip(terms, node.inputs):
         sizes.update((label, max(n, sizes.get(label, 1))) for label, n in zip(term, value.shape))
     operands = [

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tf_xopt.graph.attributes import ShapeAttr
+from tf_xopt.graph.extents import number
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import replace_marked
@@ -95,7 +96,7 @@ def _function(
 
 def _summed_differences(builder: Builder, points: Sequence[Value], axis: int, like: Value) -> Value:
     """A loop over the features, whose state starts as TensorFlow's gradient expects: counter, then bound."""
-    features, dtype = points[0].shape[axis], points[-1].dtype
+    features, dtype = number(points[0].shape[axis]), points[-1].dtype
     width = _FEATURES_PER_COMPILED_TRIP if builder.is_compiled else 1
     trips, left = divmod(features, width)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tf_xopt.graph.extents import Size, number
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.graph.types import INT64
 from tf_xopt.rules import combiners, traits
@@ -49,11 +50,11 @@ def _gather(node: Node) -> Rule | None:
         zeros = zeros_or_error(builder, listed, is_below(builder, listed, rows), "index out of range")
         return builder.select(builder.along(builder.map("Equal", zeros, 0), axis, part.rank), part, 0)
 
-    maps = {(0, axis): Listed(rows, operand=1)} if is_list else {}
+    maps = {(0, axis): Listed(number(rows), operand=1)} if is_list else {}
     return Rule(Kind.MOVE, operands, [result], rebuild=rebuild, index_maps=maps)
 
 
-def _is_gathered_at(part: Value, listed: Value, rows: int) -> bool:
+def _is_gathered_at(part: Value, listed: Value, rows: Size) -> bool:
     """Whether computing `part` involves a gather that rejects any of these positions outside [0, rows)."""
     return any(
         node.op == "GatherV2"
@@ -66,7 +67,7 @@ def _is_gathered_at(part: Value, listed: Value, rows: int) -> bool:
 @describes("GatherNd", "any axis of the result", traits.GATHERS)
 def _gather_nd(node: Node) -> Rule:
     indices, result = node.inputs[1], axes(node.output)
-    table: Labels = (None,) * indices.shape[-1] + result[indices.rank - 1 :]
+    table: Labels = (None,) * number(indices.shape[-1]) + result[indices.rank - 1 :]
     return Rule(Kind.MOVE, [table, (*result[: indices.rank - 1], None)], [result])
 
 
@@ -106,7 +107,7 @@ def _scatter_nd(node: Node) -> Rule | None:
     if indices.rank < 2 or updates.dtype == "bool":
         return None
     labels, listed = axes(updates), indices.rank - 1
-    result: Labels = (None,) * indices.shape[-1] + labels[listed:]
+    result: Labels = (None,) * number(indices.shape[-1]) + labels[listed:]
 
     def rebuild(tile: Tile) -> Sequence[Value]:
         return tile.apply([*tile.operands[:2], tile.builder.constant(tile.shape(), indices.dtype)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.types import Shape
 from tf_xopt.rules import traits
@@ -18,7 +19,7 @@ def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], li
     remaining = [[axis for axis, n in enumerate(shape) if n != 1][::-1] for shape in (source, target)]
     while remaining[0]:
         groups: tuple[list[int], list[int]] = ([], [])
-        sizes = [1, 1]
+        sizes: list[Size] = [1, 1]
         while not groups[0] or sizes[0] != sizes[1]:
             # An unknown size may be planned as 1, and then only divisibility shows which side is behind.
             side = int(sizes[1] < sizes[0] or (sizes[0] != sizes[1] and not sizes[0] % sizes[1]))
@@ -30,9 +31,11 @@ def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], li
 @describes(
     RESHAPES, "the major axis of each run of merged or split axes", traits.ALIAS, traits.KEEPS_MAGNITUDES
 )
-def _reshape(node: Node) -> Rule:
+def _reshape(node: Node) -> Rule | None:
     """The two axes with one label may differ in length. Each is then cut into as many equal parts."""
     x = node.inputs[0]
+    if x.size != node.output.size:  # it runs only if an unknown size has one particular value
+        return None
     operand: list[Label | None] = [None] * x.rank
     result: list[Label | None] = [None] * node.output.rank
     for label, (before, after) in enumerate(reshape_groups(x.shape, node.output.shape)):

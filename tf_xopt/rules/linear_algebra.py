@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64
@@ -40,7 +41,7 @@ def _factorisation(node: Node) -> Rule | None:
     if any(value.shape[:batch] != x.shape[:batch] for value in node.outputs):
         return None
     results = [axes(value, range(batch, value.rank)) for value in node.outputs]
-    flops = int(_FACTORISATIONS[node.op] * x.size * min(x.shape[-2:]))
+    flops = int(_FACTORISATIONS[node.op] * planned(x.size * min(x.shape[-2:])))
     return Rule(Kind.OTHER, [axes(x, [-2, -1])], results, flops)
 
 
@@ -48,10 +49,8 @@ def _factorisation(node: Node) -> Rule | None:
 def _solve(node: Node) -> Rule:
     result = node.output
     matrix, sides = (broadcast_labels(value.shape[:-2], result.shape[:-2]) for value in node.inputs)
-    n = result.shape[-2]
-    flops = (
-        result.size * n if node.op == "MatrixTriangularSolve" else (2 * result.size + node.inputs[0].size) * n
-    )
+    n, size, matrix_size = map(planned, (result.shape[-2], result.size, node.inputs[0].size))
+    flops = n * (size if node.op == "MatrixTriangularSolve" else 2 * size + matrix_size)
     return Rule(
         Kind.OTHER, [(*matrix, None, None), (*sides, None, result.rank - 1)], [axes(result, [-2])], flops
     )
@@ -60,7 +59,9 @@ def _solve(node: Node) -> Rule:
 @describes(_FOURIER_TRANSFORMS, "batch axes")
 def _fourier(node: Node) -> Rule:
     labels = axes(node.output, [-2, -1] if node.op.endswith("2D") else [-1])
-    return Rule(Kind.OTHER, [labels], [labels], 5 * node.output.size * node.output.shape[-1].bit_length(), 4)
+    return Rule(
+        Kind.OTHER, [labels], [labels], 5 * node.output.size * planned(node.output.shape[-1]).bit_length(), 4
+    )
 
 
 def _cuts_the_matrix(tile: Tile) -> bool:
@@ -118,7 +119,7 @@ def _set_diagonal(node: Node) -> Rule | None:
     return Rule(Kind.MOVE, [labels, along], [labels], rebuild=rebuild)
 
 
-def _within(builder: Builder, width: Value, a: Value, b: Value, extent: int) -> Value:
+def _within(builder: Builder, width: Value, a: Value, b: Value, extent: Size) -> Value:
     """a - b <= width, for positions `a` on an axis of this extent. A negative width has no limit."""
     width, most = builder.cast(width, INT64), builder.constant(extent, INT64)
     is_valid = builder.map("LessEqual", width, most)

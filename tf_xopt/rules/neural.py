@@ -1,5 +1,6 @@
 """Biases, convolution and pooling."""
 
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.rules import traits
 from tf_xopt.rules.combiners import SUM
@@ -57,7 +58,7 @@ def _bias_gradient(node: Node) -> Rule:
 
 def _convolution_flops(node: Node, image: Value, kernel: Value) -> int:
     """`image` is the forward op's result, or its gradient."""
-    return 2 * image.size * kernel.size // image.shape[channel_axis(node, image)]
+    return planned(2 * image.size * kernel.size // image.shape[channel_axis(node, image)])
 
 
 @describes(_CONVOLUTIONS, "the batch")

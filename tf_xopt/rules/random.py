@@ -1,9 +1,8 @@
 """Stateless random numbers. Philox makes each block of bits from a counter, so a tile can start anywhere."""
 
-import math
 from collections.abc import Sequence
 
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import has_extents, number, size_of
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.types import INT64, UINT64, TensorType
 from tf_xopt.rules.rule import Kind, Rule, Tile, axes, describes
@@ -19,7 +18,7 @@ def _uniform(node: Node) -> Rule | None:
     major = next((axis for axis, n in enumerate(result.shape) if n > 1), None)
     if major is None or result.dtype not in _PER_COUNT or node.inputs[3].ints() not in _PHILOX:
         return None
-    per_count, row = _PER_COUNT[result.dtype], math.prod(result.shape[major + 1 :])
+    per_count, row = _PER_COUNT[result.dtype], size_of(result.shape[major + 1 :])
     if has_extents(result.shape) and row % per_count:
         return None
 
@@ -37,7 +36,7 @@ def _uniform(node: Node) -> Rule | None:
         if row % per_count == 0:
             return tile.apply([builder.ints(tile.shape()), *source])
         # The tile starts within a block: draw from the block's start, and trim.
-        size = cut.size * row
+        size = number(cut.size * row)
         padded = TensorType(result.dtype, ((size // per_count + 2) * per_count,))
         draws = builder.add(node.op, [builder.ints([padded.size]), *source], [padded], **node.attrs).output
         skipped = builder.map("FloorMod", offset, per_count)

@@ -1,5 +1,6 @@
 """Reductions, scans and sorting."""
 
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.rules import combiners, traits
 from tf_xopt.rules.combiners import reduced_axes
@@ -23,7 +24,7 @@ _SCANS = "Cumsum Cumprod CumulativeLogsumexp"
 def _sorting_bytes(node: Node) -> int:
     """A top-k of much of a row is a sort, which carries the positions along."""
     rule, x = rule_for(node), node.inputs[0]
-    return 2 * x.nbytes + 4 * x.size if rule and not rule.reduced else 0
+    return 2 * x.nbytes + 4 * planned(x.size) if rule and not rule.reduced else 0
 
 
 traits.SELECTS.declare("Max Min Any All")
@@ -70,10 +71,10 @@ def _l2_loss(node: Node) -> Rule:
 def _top_k(node: Node) -> Rule:
     x, kept = node.inputs[0], axes(node.output, [-1])
     k = node.output.shape[-1]
-    is_sort = 4 * k > x.shape[-1]
-    effort = 40 * k.bit_length() if is_sort else 30
+    is_sort = not isinstance(k, int) or 4 * k > x.shape[-1]
+    effort = 40 * planned(k).bit_length() if is_sort else 30
     # The ordinary kernel rejects a row that is too long for the index type, but would take its tiles.
-    is_whole = is_sort or not node.outputs[1].dtype.can_index(x.shape[-1] + 1)
+    is_whole = is_sort or not node.outputs[1].dtype.can_index(planned(x.shape[-1]) + 1)
     return Rule(Kind.OTHER, [kept if is_whole else axes(x)], [kept, kept], x.size, effort, combiners.TopK())
 
 

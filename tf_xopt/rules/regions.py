@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tf_xopt.graph.extents import Size, number, planned
+
 # Two strided windows merge only if the hull's step is at least this share of theirs.
 _LEAST_SHARE_OF_STEP = 1 / 4
 
@@ -37,7 +39,7 @@ class Window(NamedTuple):
     """
 
     index: _Counter | Lookup  # type: ignore[assignment]
-    scale: int
+    scale: Size
     offset: int = 0
     halo: int = 0
     step: int = 1
@@ -47,19 +49,19 @@ class Window(NamedTuple):
         """Whether the positions are consecutive."""
         return self.index is LOOP and self.step == 1
 
-    def partitions(self, length: int) -> bool:
+    def partitions(self, length: Size) -> bool:
         """Whether the trips cover an axis of this length in order, and each position once."""
         return self == (LOOP, length, 0, 0, 1)
 
-    def size(self, tile: int, units: int) -> int:
+    def size(self, tile: Size, units: Size) -> Size:
         """How many positions a trip covers, if it takes `tile` of the loop's `units`."""
         share = tile * (self.scale // units)
-        return share + self.halo if self.halo else share
+        return number(share) + self.halo if self.halo else share
 
-    def stays_within(self, length: int) -> bool:
+    def stays_within(self, length: Size) -> bool:
         if self.partitions(length):
             return True
-        count = self.index.map.length if isinstance(self.index, Lookup) else self.scale + self.halo
+        count = self.index.map.length if isinstance(self.index, Lookup) else planned(self.scale) + self.halo
         return all(0 <= end < length for end in (self.offset, self.offset + self.step * (count - 1)))
 
     def hull(self, other: Window, size: float) -> Window | None:
@@ -76,7 +78,7 @@ class Window(NamedTuple):
         is_near = halo <= max(self.halo, 0) + max(other.halo, 0) + size
         return Window(LOOP, speed // step, first, halo, step) if is_dense and is_near else None
 
-    def regrouped(self, length: int, other_length: int) -> Window | None:
+    def regrouped(self, length: Size, other_length: Size) -> Window | None:
         """The same elements on an axis that a reshape makes of this one, if they form a window there."""
         if length == other_length:
             return self

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tf_xopt.graph.extents import Extent, fits_int32, has_extents
+from tf_xopt.graph.extents import Extent, Size, UnknownSizeError, fits_int32, has_extents
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, INT64, DType, Shape, TensorType
@@ -39,7 +39,7 @@ class Kind(enum.Enum):
 class Positions:
     """What a window covers on one trip: a run from `start`, or those in `listed`."""
 
-    size: int
+    size: Size
     start: Value | None = None
     listed: Value | None = None
 
@@ -62,7 +62,7 @@ class Tile:
     cuts: Mapping[Label, Positions]
 
     def shape(self, result: int = 0) -> Shape:
-        sizes: dict[Label | None, int] = {label: cut.size for label, cut in self.cuts.items()}
+        sizes: dict[Label | None, Size] = {label: cut.size for label, cut in self.cuts.items()}
         return tuple(map(sizes.get, self.rule.results[result], self.node.outputs[result].shape))
 
     def cut(self, axis: int) -> Positions | None:
@@ -89,7 +89,7 @@ class Tile:
         return [built] if isinstance(built, Value) else built
 
 
-def index_type(*extents: int) -> DType:
+def index_type(*extents: Size) -> DType:
     return INT32 if all(map(fits_int32, extents)) else INT64
 
 
@@ -128,7 +128,7 @@ class Rule:
     kind: Kind
     operands: Sequence[Labels]  # operands past the end of this list stay whole
     results: Sequence[Labels]
-    flops: int = 0
+    flops: Size = 0
     effort: float = 1  # time for each flop, in multiplications
     combiner: Combiner | None = None
     rebuild: Callable[[Tile], Value | Sequence[Value]] | None = None
@@ -187,18 +187,24 @@ def rule_for(node: Node) -> Rule | None:
     """None unless the op is in the table, is pure, and has numeric tensors of known sizes."""
     if node.rule is NotImplemented:
         describe = _TABLE.get(node.op)
-        usable = (
-            describe is not None
-            and node.is_pure
-            and all(v.is_static and v.dtype.is_plain for v in (*node.inputs, *node.outputs))
-            and all(v.nbytes for v in node.outputs)
-            and all(v.nbytes or v.contents is not None for v in node.inputs)
-            and all(v.nbytes for v in node.inputs[:1])
-        )
-        rule = describe(node) if describe and usable else None
-        is_sized = not any(has_extents(value.type.shape) for value in (*node.inputs, *node.outputs))
-        node.rule = rule if rule and (is_sized or _holds_for_any_size(node, rule)) else None
+        node.rule = _described(node, describe) if describe and node.is_pure else None
     return node.rule
+
+
+def _described(node: Node, describe: Describe) -> Rule | None:
+    is_sized = True
+    for value in (*node.inputs, *node.outputs):
+        if not (value.is_static and value.type.dtype.is_plain):
+            return None
+        # An empty operand will do only as a list of axes or the like.
+        if not value.nbytes and (value.contents is None or value.node is node or value is node.inputs[0]):
+            return None
+        is_sized = is_sized and not has_extents(value.type.shape)
+    try:
+        rule = describe(node)
+    except UnknownSizeError:
+        return None
+    return rule if rule and (is_sized or _holds_for_any_size(node, rule)) else None
 
 
 def kind_of(node: Node) -> Kind | None:
@@ -209,7 +215,7 @@ def kind_of(node: Node) -> Kind | None:
 def _holds_for_any_size(node: Node, rule: Rule) -> bool:
     """Offsets along an unknown axis cannot be worked out, nor whether it is broadcast against a known one."""
     moved = {label for _, label in rule.index_maps}
-    sizes: dict[Label, int] = {}
+    sizes: dict[Label, Size] = {}
     for labels, value in (*zip(rule.operands, node.inputs), *zip(rule.results, node.outputs)):
         for label, n in zip(labels, value.shape):
             if label is None:

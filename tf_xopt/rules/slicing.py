@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from tf_xopt.graph.extents import Extent, has_extents
+from tf_xopt.graph.extents import Extent, Size, has_extents, number, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import Shape
@@ -21,7 +21,9 @@ def slice_ranges(node: Node) -> tuple[list[range], list[int | None]] | None:
     if None in lists:
         return None
     if node.op == "Slice":
-        return [range(b, b + n) for b, n in zip(lists[0] or (), node.output.shape)], list(range(x.rank))
+        return [range(b, b + planned(n)) for b, n in zip(lists[0] or (), node.output.shape)], list(
+            range(x.rank)
+        )
 
     def marked(mask: str, i: int) -> bool:
         return bool(node.attrs[f"{mask}_mask"] >> i & 1)
@@ -33,7 +35,7 @@ def slice_ranges(node: Node) -> tuple[list[range], list[int | None]] | None:
 
     def take(selection: slice) -> None:
         sources.append(len(ranges))
-        ranges.append(range(x.shape[len(ranges)])[selection])
+        ranges.append(whole(x.shape[len(ranges)])[selection])
 
     for i, (begin, end, step) in enumerate(entries):
         if marked("ellipsis", i):
@@ -42,7 +44,9 @@ def slice_ranges(node: Node) -> tuple[list[range], list[int | None]] | None:
         elif marked("new_axis", i):
             sources.append(None)
         elif marked("shrink_axis", i):
-            index = begin % x.shape[len(ranges)]
+            if not isinstance(length := x.shape[len(ranges)], int):
+                return None
+            index = begin % length
             ranges.append(range(index, index + 1))
         else:
             take(slice(None if marked("begin", i) else begin, None if marked("end", i) else end, step))
@@ -51,8 +55,12 @@ def slice_ranges(node: Node) -> tuple[list[range], list[int | None]] | None:
     return ranges, sources
 
 
-def lengths(ranges: Sequence[range], shape: Shape) -> list[int]:
-    """An axis of unknown length is only ever taken whole."""
+def whole(length: Size) -> range:
+    """An axis of unknown length is only ever taken whole, and `lengths` gives that length back."""
+    return range(planned(length))
+
+
+def lengths(ranges: Sequence[range], shape: Shape) -> list[Size]:
     return [n if isinstance(n, Extent) else len(r) for r, n in zip(ranges, shape)]
 
 
@@ -86,10 +94,10 @@ def _slice(node: Node) -> Rule | None:
 
     def rebuild(tile: Tile) -> Value:
         part = tile.operands[0]
-        left = [range(part.shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
+        left = [whole(part.shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
         return tile.builder.reshape(take_ranges(tile.builder, part, left), tile.shape())
 
-    maps = {(0, a): Shift(r.start, r.step) for a, r in enumerate(ranges) if r != range(x.shape[a])}
+    maps = {(0, a): Shift(r.start, r.step) for a, r in enumerate(ranges) if r != whole(x.shape[a])}
     operand = tuple(axis if axis in sources else None for axis in range(x.rank))
     return Rule(Kind.MOVE, [operand], [tuple(sources)], rebuild=rebuild, index_maps=maps)
 
@@ -113,14 +121,14 @@ def _slice_gradient(node: Node) -> Rule | None:
     if has_extents(node.output.shape) and not is_whole_slice(node):
         return None
     result = axes(
-        node.output, [a for a, r in enumerate(ranges) if r != range(node.output.shape[a]) or len(r) == 1]
+        node.output, [a for a, r in enumerate(ranges) if r != whole(node.output.shape[a]) or len(r) == 1]
     )
 
     def rebuild(tile: Tile) -> Sequence[Value]:
         builder, shape = tile.builder, tile.shape()
         if is_whole_slice(node):
             return [builder.reshape(tile.operands[4], shape)]
-        left = [range(shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
+        left = [whole(shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
         bounds = [shape, [r.start for r in left], [max(r.stop, 0) for r in left], [r.step for r in left]]
         masks = dict.fromkeys(["begin_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
         masks["end_mask"] = sum(1 << axis for axis, r in enumerate(left) if r.stop < 0)
@@ -143,7 +151,7 @@ def _reverse(node: Node) -> Rule | None:
         left = [axis for axis in flipped if axis not in tile.cuts]
         return tile.apply([tile.operands[0], tile.builder.ints(left)]) if left else tile.operands[:1]
 
-    maps = {(0, axis): Shift(x.shape[axis] - 1, -1) for axis in flipped}
+    maps = {(0, axis): Shift(number(x.shape[axis]) - 1, -1) for axis in flipped}
     return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, index_maps=maps)
 
 
@@ -162,7 +170,7 @@ def _pad(node: Node) -> Rule | None:
             [part] = tile.apply([part, builder.constant(left, node.inputs[1].dtype), *filler])
         for axis in (axis for axis in tile.cuts if margins[axis].any()):
             at = builder.plus(tile.positions(axis), -int(margins[axis, 0]))
-            inside = builder.map("Equal", at, builder.clip(at, 0, x.shape[axis] - 1))
+            inside = builder.map("Equal", at, builder.clip(at, 0, number(x.shape[axis]) - 1))
             part = builder.select(inside, part, filler[0] if filler else 0)
         return part
 
@@ -182,7 +190,7 @@ def _concat(node: Node) -> Rule | None:
     if where.contents is None or not all(piece.size for piece in pieces):
         return None
     axis = int(where.contents) % node.output.rank
-    offsets = list(accumulate((piece.shape[axis] for piece in pieces), initial=0))
+    offsets = list(accumulate((number(piece.shape[axis]) for piece in pieces), initial=0))
 
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
         if axis not in tile.cuts:
@@ -223,5 +231,5 @@ def _tile(node: Node) -> Rule:
         return tile.apply([part, tile.builder.ints(n // m for m, n in zip(part.shape, tile.shape()))])
 
     operand: tuple[Label | None, ...] = axes(x, [axis for axis, n in enumerate(x.shape) if n == 1])
-    maps = {(0, axis): Wrap(n) for axis, n in enumerate(x.shape) if copies[axis] > 1 and n > 1}
+    maps = {(0, axis): Wrap(number(n)) for axis, n in enumerate(x.shape) if copies[axis] > 1 and n > 1}
     return Rule(Kind.MOVE, [operand], [axes(node.output)], rebuild=rebuild, index_maps=maps)

@@ -13,9 +13,10 @@ import tensorflow as tf
 from tf_xopt import tf_internals
 from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.exporter import Exported, export, without_parameters
+from tf_xopt.graph.extents import Bounded
 from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.ir import Graph, post_order
-from tf_xopt.graph.types import Bounded, DType, TensorType, known_dims, refined, shape_from
+from tf_xopt.graph.types import DType, TensorType, known_dims, refined, shape_from
 from tf_xopt.pipeline import Outcome
 from tf_xopt.rules.state import has_sequence
 from tf_xopt.tf_internals import Concrete, Tensor

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_xopt import tf_internals
 from tf_xopt.backends import Backend
+from tf_xopt.graph.extents import numbers, planned
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.context import Candidate
 from tf_xopt.proto.options_pb2 import Options
@@ -114,11 +115,12 @@ def _seconds(graph: Graph, backend: Backend) -> float:
 
 def _made_up(value: Value) -> np.ndarray:
     """Zero is a valid position. A square matrix is made nearly the identity, as it may be solved with."""
+    shape = numbers(value.shape)
     if not value.dtype.is_inexact:
-        return np.zeros(value.shape, value.dtype.numpy)
-    array: np.ndarray = np.random.default_rng(0).random(value.shape, np.float32)
-    if value.rank > 1 and value.shape[-1] == value.shape[-2]:
-        array = array / value.shape[-1] + np.eye(value.shape[-1], dtype=np.float32)
+        return np.zeros(shape, value.dtype.numpy)
+    array: np.ndarray = np.random.default_rng(0).random(shape, np.float32)
+    if value.rank > 1 and shape[-1] == shape[-2]:
+        array = array / shape[-1] + np.eye(shape[-1], dtype=np.float32)
     return np.asarray(array, value.dtype.numpy)
 
 
@@ -129,7 +131,7 @@ def _ops(trip: Graph) -> list[Op]:
         ops.append(Op(op=node.op, is_output=node in outputs, results=len(results)))
         ops[-1].operands.extend(trip.positions[x.node] for x in node.inputs)
         if results:
-            ops[-1].dtype, ops[-1].shape[:] = results[0].dtype, results[0].type.shape or ()
+            ops[-1].dtype, ops[-1].shape[:] = results[0].dtype, map(planned, results[0].type.shape or ())
         if rule and rule.kind is Kind.REDUCTION:
             ops[-1].axes.extend(reduced_axes(node))
     return ops

@@ -5,14 +5,14 @@ XLA's CPU compiler has a fast kernel for one layout, and converts others to it o
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tf_xopt.backends.backend import Site
+from tf_xopt.graph.extents import has_extents, number
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import BOOL, INT32, TensorType
+from tf_xopt.graph.types import BOOL, INT32, Shape, TensorType
 from tf_xopt.rules import rule_for
 
 
@@ -43,12 +43,20 @@ def forward_form_bytes(node: Node) -> int:
     image, kernel = (node.inputs[0], node.output) if is_for_kernel else (node.output, node.inputs[1])
     if attrs["data_format"] != b"NHWC" or image.shape[3] != kernel.shape[2] or image.dtype.is_half:
         return 0
+    if has_extents((*image.shape[1:], *kernel.shape)):
+        return 0
     sides = [
-        max(image.shape[axis], node.inputs[2].shape[axis] * attrs["strides"][axis])
-        + (kernel.shape[axis - 1] - 1) * attrs["dilations"][axis]
+        number(max(image.shape[axis], node.inputs[2].shape[axis] * attrs["strides"][axis]))
+        + _span(node, kernel, axis)
         for axis in (1, 2)
     ]
-    return image.shape[0] * math.prod(sides) * kernel.shape[2 if is_for_kernel else 3] * image.dtype.size
+    channels = kernel.shape[2 if is_for_kernel else 3]
+    return TensorType(image.dtype, (image.shape[0], *sides, channels)).nbytes
+
+
+def _span(node: Node, kernel: Value, axis: int) -> int:
+    """How far the kernel reaches beyond its first position."""
+    return (number(kernel.shape[axis - 1]) - 1) * node.attrs["dilations"][axis]
 
 
 def _kernel_gradient(builder: Builder, node: Node, image: Value, gradient: Value) -> Value:
@@ -81,9 +89,9 @@ def _transposed(builder: Builder, node: Node, kernel: Value, gradient: Value) ->
         spread = builder.reshape(spread, (*shape[: axis + 1], 1, *shape[axis + 1 :]))
         spread = _window(builder, spread, axis + 1, 0, stride)
         spread = builder.reshape(spread, with_dim(shape, axis, shape[axis] * stride))
-        span = (kernel.shape[axis - 1] - 1) * node.attrs["dilations"][axis]
+        span = _span(node, kernel, axis)
         padding, _ = _reach(node, axis, image, kernel, gradient)
-        spread = _window(builder, spread, axis, padding - span, image.shape[axis] + span)
+        spread = _window(builder, spread, axis, padding - span, number(image.shape[axis]) + span)
     mirrored = builder.add("ReverseV2", [kernel, builder.ints([0, 1])], [kernel.type]).output
     operands = spread, builder.transpose(mirrored, [0, 1, 3, 2])
     shape = (gradient.shape[0], *image.shape[1:])
@@ -92,19 +100,19 @@ def _transposed(builder: Builder, node: Node, kernel: Value, gradient: Value) ->
 
 def _reach(node: Node, axis: int, image: Value, kernel: Value, gradient: Value) -> tuple[int, int]:
     """The forward op's padding before the image, and the length that it reads."""
-    stride, dilation = node.attrs["strides"][axis], node.attrs["dilations"][axis]
-    length = (gradient.shape[axis] - 1) * stride + (kernel.shape[axis - 1] - 1) * dilation + 1
+    length = (number(gradient.shape[axis]) - 1) * node.attrs["strides"][axis] + _span(node, kernel, axis) + 1
     if node.attrs["padding"] == b"EXPLICIT":
         return node.attrs["explicit_paddings"][2 * axis], length
-    return max(length - image.shape[axis], 0) // 2 * (node.attrs["padding"] == b"SAME"), length
+    return max(length - number(image.shape[axis]), 0) // 2 * (node.attrs["padding"] == b"SAME"), length
 
 
 def _window(builder: Builder, x: Value, axis: int, start: int, length: int) -> Value:
     """A run along one axis, with zeros beyond the ends."""
-    before, after = max(-start, 0), max(start + length - x.shape[axis], 0)
+    size = number(x.shape[axis])
+    before, after = max(-start, 0), max(start + length - size, 0)
     if before or after:
         paddings = builder.constant([[before, after] if a == axis else [0, 0] for a in range(x.rank)], INT32)
-        padded = TensorType(x.dtype, with_dim(x.shape, axis, before + x.shape[axis] + after))
+        padded = TensorType(x.dtype, with_dim(x.shape, axis, before + size + after))
         x = builder.add("Pad", [x, paddings], [padded]).output
     return builder.slice_axis(x, axis, start + before, length)
 
@@ -112,7 +120,7 @@ def _window(builder: Builder, x: Value, axis: int, start: int, length: int) -> V
 def _convolution(
     builder: Builder,
     operands: Sequence[Value],
-    shape: tuple[int, ...],
+    shape: Shape,
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
 ) -> Value:

@@ -7,7 +7,7 @@ their sum is written and read again.
 from __future__ import annotations
 
 from tf_xopt.backends.backend import Site
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import has_extents, number
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import TensorType
@@ -93,11 +93,11 @@ def _folded(rewriter: Rewriter, steps: list[Value], vector: Value) -> Value:
         return rewriter.map("Mul", made[steps[-1]], cut(weights, (None, 1)))
 
     blocks = min(_MOST_BLOCKS, _MOST_OPS // len(steps))
-    width, left = divmod(columns, blocks)
+    width, left = divmod(number(columns), blocks)
     total = rewriter.fold("AddV2", [block(k * width, width) for k in range(blocks)])
     # A product, since a reduction would draw the blocks into a library call.
     ones = rewriter.fenced(rewriter.broadcast(rewriter.constant(1, total.dtype), (width, 1)))
     result = rewriter.einsum([total, ones], ["ij", "jk"], "ik")
     if left:
-        result = rewriter.map("AddV2", result, rewriter.reduce("Sum", block(columns - left, left), [1], True))
+        result = rewriter.map("AddV2", result, rewriter.reduce("Sum", block(blocks * width, left), [1], True))
     return result

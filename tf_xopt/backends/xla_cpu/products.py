@@ -54,7 +54,7 @@ def _is_slow(node: Node) -> bool:
 def _turned(builder: Builder, node: Node, inputs: list[Value]) -> Value:
     *terms, wanted = _terms(node)
     a, b = (builder.reshape(x, [n for n in x.shape if n > 1]) for x in inputs)
-    swaps = node.output.size + b.size * (not sums_along_rows(node, 1)) < a.size
+    swaps = node.output.nbytes + b.nbytes * (not sums_along_rows(node, 1)) < a.nbytes
     (a, left), (b, right) = [(a, terms[0]), (b, terms[1])][:: -1 if swaps else 1]
     batch = [i for i in left if i in right and i in wanted]
     rows, columns = ([i for i in own if i not in other] for own, other in ((left, right), (right, left)))

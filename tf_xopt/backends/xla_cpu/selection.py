@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from tf_xopt.backends.backend import Site
-from tf_xopt.graph.extents import Extent
+from tf_xopt.graph.extents import has_extents, number, numbers
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -32,7 +32,7 @@ def with_two_level_top_k(graph: Graph, site: Site) -> Graph:
         if node not in groups:
             return None
         site.rewrote(f"selected from {inputs[0].describe()} by the maxima of groups of {groups[node]}", node)
-        x, k = inputs[0], node.output.shape[-1]
+        x, k = inputs[0], number(node.output.shape[-1])
         values, positions = _select(
             rewriter, rewriter.reshape(x, (x.size // x.shape[-1], x.shape[-1])), k, groups[node]
         )
@@ -45,10 +45,15 @@ def with_two_level_top_k(graph: Graph, site: Site) -> Graph:
 
 
 def _group_size(node: Node) -> int | None:
-    if node.op != "TopKV2" or not rule_for(node) or isinstance(node.inputs[0].shape[-1], Extent):
+    if (
+        node.op != "TopKV2"
+        or not rule_for(node)
+        or has_extents([node.inputs[0].shape[-1], node.output.shape[-1]])
+    ):
         return None
     x = node.inputs[0]
-    length, ideal = x.shape[-1], math.isqrt(x.shape[-1] // node.output.shape[-1])
+    length, k = numbers([x.shape[-1], node.output.shape[-1]])
+    ideal = math.isqrt(length // k)
     if x.dtype not in ("float32", "float64") or ideal < _LEAST_GROUP or not _LEAST_ELEMENTS <= x.size < 2**31:
         return None
     sizes = range(_LEAST_GROUP, _LARGEST_GROUP + 1)
@@ -57,7 +62,7 @@ def _group_size(node: Node) -> int | None:
 
 
 def _select(builder: Builder, x: Value, k: int, group: int) -> tuple[Value, Value]:
-    rows, length = x.shape
+    rows, length = x.shape[0], number(x.shape[1])
     count = length // group
     grouped = builder.reshape(builder.slice_axis(x, 1, 0, count * group), (rows, count, group))
     ranks = _ordered(builder, _bitcast(builder, grouped, DType(f"int{8 * x.dtype.size}")))

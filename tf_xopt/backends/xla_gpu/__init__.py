@@ -8,6 +8,7 @@ from tf_xopt.backends.backend import Lowering, Rewrote
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.backends.xla import Xla
 from tf_xopt.backends.xla_gpu import partials, vector_products
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import traits
 
@@ -25,7 +26,7 @@ class XlaGpu(Xla):
     def staged_operand(self, node: Node) -> Value | None:
         return partials.reduced_operand(node)
 
-    def partial_bytes(self, node: Node, tile: Sequence[int] | None = None) -> int:
+    def partial_bytes(self, node: Node, tile: Sequence[Size] | None = None) -> int:
         return partials.partial_bytes(node, tile)
 
     def sibling_bytes(self, nodes: Sequence[Node], waits: Mapping[Node, Sequence[Node]]) -> dict[Node, int]:

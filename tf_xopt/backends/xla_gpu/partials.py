@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import or_
 
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import Size, has_extents, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.rules import Kind, rule_for, traits
 
@@ -34,7 +34,7 @@ def reduced_operand(node: Node) -> Value | None:
     return node.inputs[0] if node.op in traits.REDUCES or node.op in traits.NORMALISES_ROWS else None
 
 
-def partial_bytes(node: Node, tile: Sequence[int] | None = None) -> int:
+def partial_bytes(node: Node, tile: Sequence[Size] | None = None) -> int:
     """What the op stores between its kernels, on its whole operand or on a tile of this shape.
 
     The number of pieces jumps about with the divisors of a length. Where the tile cuts a reduced axis, or
@@ -54,7 +54,7 @@ def partial_bytes(node: Node, tile: Sequence[int] | None = None) -> int:
     is_exact = not has_extents(lengths) and lengths == [n for is_reduced, _, n in axes if is_reduced]
     # Neighbouring axes that are all reduced, or all kept, count as one.
     runs = [
-        (is_reduced, math.prod(int(n) for *_, n in run))
+        (is_reduced, math.prod(planned(n) for *_, n in run))
         for is_reduced, run in groupby((axis for axis in axes if axis[2] > 1), key=lambda axis: axis[0])
     ]
     return _elements(runs, is_exact) * _element_bytes(node, x)
@@ -71,7 +71,7 @@ def sibling_bytes(nodes: Sequence[Node], waits: Mapping[Node, Sequence[Node]]) -
         return {}
     bits = {node: 1 << place for place, node in enumerate(sizes)}
     ancestors: dict[Node, int] = {}
-    families: dict[tuple[int, int], list[list[Node]]] = defaultdict(list)
+    families: dict[tuple[Size, Size], list[list[Node]]] = defaultdict(list)
     for node in nodes:
         earlier = [*(x.node for x in node.inputs), *waits.get(node, ())]
         ancestors[node] = functools.reduce(or_, map(ancestors.__getitem__, earlier), bits.get(node, 0))

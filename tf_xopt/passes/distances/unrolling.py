@@ -6,7 +6,7 @@ computed from the differences, so their gradient is unrolled with them.
 
 from __future__ import annotations
 
-from tf_xopt.graph.extents import Extent
+from tf_xopt.graph.extents import Extent, number
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import Shape, TensorType
@@ -43,10 +43,10 @@ def unroll(graph: Graph, context: Context) -> Graph:
         x, axis = rewriter.values[value], unrolled[result] - result.rank + value.rank
         if unrolled.get(value) == axis:
             return lanes[value]
-        count = result.shape[unrolled[result]]
+        count = number(result.shape[unrolled[result]])
         if axis < 0:
             return [x] * count
-        parts = [rewriter.slice_axis(x, axis, k, 1) for k in range(x.shape[axis])]
+        parts = [rewriter.slice_axis(x, axis, k, 1) for k in range(number(x.shape[axis]))]
         return [rewriter.reshape(part, _without(x.shape, axis)) for part in parts] * (count // len(parts))
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context, everywhere
@@ -140,7 +141,7 @@ class _Planner:
 
         context = self._context
         network = read_network(root, may_absorb, _MOST_FACTORS if "long-chains" in context.enabled else 3)
-        written = sum(rule.flops for rule in map(rule_for, network.absorbed) if rule)
+        written = sum(planned(rule.flops) for rule in map(rule_for, network.absorbed) if rule)
         if not opened and (len(network.absorbed) < 2 or not (_contracts(network) or _sums(network))):
             return _Plan(network, opened, written, None)
         best = best_evaluation(network, written, context)
@@ -158,7 +159,7 @@ def _sums(network: Network) -> bool:
 def _largest_as_written(network: Network) -> int:
     """Elements in the largest intermediate. Transposing the last result does not make it one."""
     made = [node for node in network.absorbed if not is_view(node) or "MatrixDiag" in node.op]
-    return max((node.output.size for node in made[1:]), default=0)
+    return max((planned(node.output.size) for node in made[1:]), default=0)
 
 
 def _is_better(network: Network, evaluation: Evaluation, written: int) -> bool:

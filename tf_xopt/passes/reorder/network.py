@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
-from tf_xopt.graph.extents import Extent
+from tf_xopt.graph.extents import Size, number, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.reorder.search import Pair, Term
 from tf_xopt.rules import Kind, rule_for
@@ -43,7 +43,7 @@ class Network:
     output: Indices = ()
     factors: list[Factor] = field(default_factory=list)
     constants: list[Constant] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)  # by index
+    sizes: list[int] = field(default_factory=list)  # by index, as planned
     absorbed: dict[Node, None] = field(default_factory=dict)  # the nodes that it stands for
     written_pairs: list[Pair] = field(default_factory=list)  # what the program multiplies, in its order
     written_terms: list[Term] = field(default_factory=list)  # the indices with which it uses each term
@@ -56,7 +56,7 @@ class Network:
     @property
     def divisors(self) -> frozenset[int]:
         leaves: list[Factor | Constant] = [*self.factors, *self.constants]
-        return frozenset(number for number, leaf in enumerate(leaves) if leaf.is_divisor)
+        return frozenset(term for term, leaf in enumerate(leaves) if leaf.is_divisor)
 
 
 @dataclass(eq=False)
@@ -89,8 +89,8 @@ def is_network_op(node: Node) -> bool:
     if not (result.dtype.is_inexact or result.dtype in ("int32", "int64")):
         return False
     if node.op in ("Mean", "BroadcastTo"):  # these can put a size into a constant, which must be a number
-        fewer, more = sorted((node.inputs[0].size, result.size))
-        if isinstance(more // fewer, Extent):
+        fewer, more = (result.size, node.inputs[0].size)[:: 1 if node.op == "Mean" else -1]
+        if not isinstance(more // fewer, int):
             return False
     if rule.kind is Kind.RESHAPE:
         return [n for n in node.inputs[0].shape if n != 1] == [n for n in result.shape if n != 1]
@@ -115,9 +115,11 @@ def read_network(root: Node, may_absorb: Callable[[Node], bool], most_factors: i
     same: DisjointSets[int] = DisjointSets()
     ops = [_Op(())]  # each before its operands; the first stands for the root's reader
     summed_by: list[_Op] = []  # by index
+    exact_sizes: list[Size] = []
 
-    def fresh(size: int) -> int | None:
-        network.sizes.append(size)
+    def fresh(size: Size) -> int | None:
+        exact_sizes.append(size)
+        network.sizes.append(planned(size))
         summed_by.append(ops[-1])
         return len(network.sizes) - 1 if size != 1 else None
 
@@ -154,10 +156,10 @@ def read_network(root: Node, may_absorb: Callable[[Node], bool], most_factors: i
     network.output = merged(network.output)
     network.factors = [factor._replace(indices=merged(factor.indices)) for factor in network.factors]
     used = set(network.output).union(*(factor.indices for factor in network.factors))
-    for index, size in enumerate(network.sizes):
+    for index, size in enumerate(exact_sizes):
         if size != 1 and same.find(index) not in used:  # a sum over an axis that was only broadcast
             used.add(same.find(index))
-            summed_by[index].constants.insert(0, Constant(size))
+            summed_by[index].constants.insert(0, Constant(number(size)))
     for op in ops:
         op.indices = merged(op.indices)
     _record_written_order(network, ops[1:])
@@ -183,7 +185,7 @@ def _record_written_order(network: Network, ops: list[_Op]) -> None:
 
 def _constants(node: Node) -> list[Constant]:
     if node.op == "Mean":
-        return [Constant(node.inputs[0].size // node.output.size, is_divisor=True)]
+        return [Constant(number(node.inputs[0].size // node.output.size), is_divisor=True)]
     return [Constant(-1)] if node.op == "Neg" else []
 
 
@@ -193,7 +195,7 @@ def _operands(node: Node) -> tuple[Value, ...]:
     return node.inputs[: len(rule.operands)]
 
 
-def _open(network: Network, factor: Factor, fresh: Callable[[int], int | None]) -> list[Factor]:
+def _open(network: Network, factor: Factor, fresh: Callable[[Size], int | None]) -> list[Factor]:
     """The operands of the op that made `factor`, as factors."""
     node = factor.value.node
     rule = rule_for(node)

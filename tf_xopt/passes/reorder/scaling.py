@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType, TensorType
@@ -52,7 +53,7 @@ def near_one(builder: Builder, x: Scaled) -> Scaled:
         return builder.map("AddV2", exponent, x.exponent) if x.exponent else exponent
 
     excess = builder.map("Maximum", exponent_of("Min", np.inf, 0), 0)
-    shortfall = builder.map("Minimum", exponent_of("Max", 0, value.size.bit_length() + 1), 0)
+    shortfall = builder.map("Minimum", exponent_of("Max", 0, planned(value.size).bit_length() + 1), 0)
     exponent = builder.map("AddV2", excess, shortfall)
     shift = builder.map("Sub", x.exponent or 0, exponent)
     return Scaled(unscaled(builder, Scaled(value, shift)), exponent)

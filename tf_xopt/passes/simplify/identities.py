@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import EXTENTS, Node, Value
 from tf_xopt.graph.ops import Builder, broadcast_shape
 from tf_xopt.graph.rewriter import Replacement
@@ -62,7 +63,7 @@ def _is_all(value: Value, number: int) -> bool:
     return contents is not None and bool(np.all(contents == number))
 
 
-def _reshaped(builder: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+def _reshaped(builder: Builder, x: Value, shape: tuple[Size, ...]) -> Value:
     """Keeps a broadcast outermost where the reshape only adds or drops axes of size 1."""
     source = _unbroadcast(x)
     if source is not x and source.size == 1:

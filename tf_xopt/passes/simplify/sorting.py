@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from tf_xopt.graph.extents import number
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -49,7 +50,7 @@ def shorten_sorts(graph: Graph, context: Context) -> Graph:
         length, wanted = last.shape[axis], ranges[axis]
         low, high = sorted((wanted[0], wanted[-1]))
         from_the_end = _is_from_the_end(path, ranges)
-        k, skipped = (length - low, low) if from_the_end else (high + 1, 0)
+        k, skipped = (number(length) - low, low) if from_the_end else (high + 1, 0)
         rewriter.stand_for(node, [value.node for value, _ in path])
         part = _select(rewriter, first.node, k, from_the_end)[first.index]
         for (before, _), (value, position) in pairwise(path):
@@ -92,7 +93,10 @@ def _select(rewriter: Rewriter, sort: Node, k: int, from_the_end: bool) -> list[
 
     flip = "Neg" if x.dtype.is_float else "Invert"
     values, positions = rewriter.top_k(backwards(rewriter.map(flip, x)), k, index_type)
-    return [backwards(rewriter.map(flip, values)), backwards(rewriter.map("Sub", x.shape[-1] - 1, positions))]
+    return [
+        backwards(rewriter.map(flip, values)),
+        backwards(rewriter.map("Sub", number(x.shape[-1]) - 1, positions)),
+    ]
 
 
 def _path_from_sort(node: Node) -> tuple[list[Step], list[range]] | None:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tf_xopt.graph.attributes import Literal, ShapeAttr
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import Bounded, has_extents, number
 from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Node, Value
 from tf_xopt.graph.ops import with_dim
 from tf_xopt.graph.rewriter import Rewriter
-from tf_xopt.graph.types import BOOL, INT32, INT64, Bounded, TensorType
+from tf_xopt.graph.types import BOOL, INT32, INT64, TensorType
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Slots:
 
     @property
     def count(self) -> int:
-        return self.mask.size
+        return number(self.mask.size)
 
 
 @dataclass

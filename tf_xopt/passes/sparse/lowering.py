@@ -15,7 +15,7 @@ import numpy as np
 
 from tf_xopt.graph import registry
 from tf_xopt.graph.attributes import Literal
-from tf_xopt.graph.extents import Extent, has_extents
+from tf_xopt.graph.extents import Extent, Size, has_extents, number, numbers
 from tf_xopt.graph.ir import OUTSIDE_XLA, Node, Value
 from tf_xopt.graph.types import BOOL, INT32, INT64, TensorType
 from tf_xopt.passes.sparse.lists import Listed, Lists, Slots
@@ -197,7 +197,7 @@ def _grid(shape: Sequence[int]) -> np.ndarray:
     return np.indices(shape).reshape(len(shape), -1).T
 
 
-def _is_grid(listed: Listed, shape: Sequence[int]) -> bool:
+def _is_grid(listed: Listed, shape: Sequence[Size]) -> bool:
     """Whether slot i holds the index of the i-th element of this shape."""
     is_sized = listed.pattern is not None and listed.slots.count == math.prod(shape)
     return is_sized and np.array_equal(np.reshape(listed.pattern, (listed.slots.count, -1)), _grid(shape))  # type: ignore[arg-type]
@@ -216,8 +216,9 @@ def _where(lists: Lists, old: Node, node: Node) -> Results:
         return None
     truth = lists.reshape(data if data.dtype == BOOL else lists.map("NotEqual", data, 0), [data.size])
     if listed is None:
-        indices = _unravelled(lists, lists.iota(x.size, INT64), x.shape)
-        return [Listed(Slots(truth), indices, _grid(x.shape), np.array([x.shape]))]
+        shape = numbers(x.shape)
+        indices = _unravelled(lists, lists.iota(x.size, INT64), shape)
+        return [Listed(Slots(truth), indices, _grid(shape), np.array([shape]))]
     if data.rank > 1 or listed.slots.has_repeats or listed.positions_in:
         return None
     kept = Slots(lists.map("LogicalAnd", listed.slots.mask, truth), is_ordered=listed.slots.is_ordered)
@@ -253,7 +254,9 @@ def _gather(lists: Lists, old: Node, node: Node) -> Results:
             lists, table, replace(indices, data=lists.reshape(indices.data, [indices.slots.count])), node
         )
     elif (
-        table.is_static and table.size and _is_grid(indices, table.shape[: (depth := indices.data.shape[1])])
+        table.is_static
+        and table.size
+        and _is_grid(indices, table.shape[: (depth := number(indices.data.shape[1]))])
     ):
         rows = Listed(indices.slots, lists.reshape(table, (indices.slots.count, *table.shape[depth:])))
     else:
@@ -272,7 +275,7 @@ def _rows(lists: Lists, table: Value, indices: Listed, node: Node) -> Listed | N
         return None
     if node.op != "ResourceGather" and indices.data.rank == 1 and _is_grid(indices, held.shape[:1]):
         return Listed(slots, table)
-    safe = lists.within(slots, indices.data, held.shape[:1], "an id")
+    safe = lists.within(slots, indices.data, numbers(held.shape[:1]), "an id")
     if node.op != "ResourceGather":
         return Listed(slots, lists.gather(table, safe, 0))
     return Listed(slots, lists.add(node.op, [table, safe], **node.attrs).output)
@@ -420,5 +423,5 @@ def _most_rows(ids: Listed, value: Value) -> int:
     ):
         value = value.node.inputs[0]
     if value.op == "Range" and value.is_static and [x.ints() for x in value.node.inputs[::2]] == [[0], [1]]:
-        return value.size
+        return value.size if isinstance(value.size, int) else 0
     return int(value.contents.max(initial=-1)) + 1 if value.contents is not None else 0

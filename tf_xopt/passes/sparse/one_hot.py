@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import has_extents, number
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -43,7 +43,7 @@ def without_one_hots(graph: Graph, context: Context) -> Graph:
         rewriter.stand_for(node, [hot])
         ids, _, on, _ = (rewriter.values[x] for x in hot.inputs)
         ids = rewriter.cast(ids, INT64)
-        safe = rewriter.clip(ids, 0, hot.output.shape[-1] - 1)
+        safe = rewriter.clip(ids, 0, number(hot.output.shape[-1]) - 1)
         is_valid = rewriter.map("Equal", ids, safe)
         is_sum = node.op == "Sum"
         context.rewrote(f"computed {node.output.describe()} by a {'scatter' if is_sum else 'gather'}", node)

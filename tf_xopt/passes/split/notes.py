@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan
@@ -60,12 +61,12 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         if window and window.index is LOOP
     ]
     *_, value, axis, window = max(cuts, key=lambda cut: (*cut[:2], cut[2].nbytes))
-    stride = window.scale // body.units
+    stride = planned(window.scale // body.units)
     details = report_pb2.Loop(
-        extent=window.scale,
-        tile=tile * stride,
-        trips=trips,
-        remainder=left * stride,
+        extent=planned(window.scale),
+        tile=planned(tile) * stride,
+        trips=planned(trips),
+        remainder=planned(left) * stride,
         depth=depth,
         results=_names(result.sink.node for result in body.results),
         recomputed=_names(task.node for task in body.order[::-1] if task.node in tiled_before),

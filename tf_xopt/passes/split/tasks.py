@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from tf_xopt.graph.extents import Size, number, planned
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.graph.types import TensorType
 from tf_xopt.rules import Kind, Rule, rule_for, traits
@@ -28,7 +29,7 @@ class Request(NamedTuple):
     def is_whole(self) -> bool:
         return not any(self.region)
 
-    def type(self, tile: int, units: int) -> TensorType:
+    def type(self, tile: Size, units: Size) -> TensorType:
         """For a trip that takes `tile` of the loop's `units`."""
         sizes = (
             window.size(tile, units) if window else n for window, n in zip(self.region, self.value.shape)
@@ -59,7 +60,7 @@ class Task(NamedTuple):
         reduced = self.rule.reduced
         return bool(reduced) and any(label in reduced for label, _ in self.cuts)
 
-    def extent(self, label: Label) -> int:
+    def extent(self, label: Label) -> Size:
         """The length of the axis that has this label, on the result if it is there."""
         rule, node = self.rule, self.node
         for labels, value in zip((rule.results[0], *rule.operands), (node.output, *node.inputs)):
@@ -78,7 +79,7 @@ class Task(NamedTuple):
         if divides or node.op in traits.GATHERS or self.rule.kind is Kind.OTHER:
             for label, window in self.cuts:
                 if not window.stays_within(length := self.extent(label)):
-                    windows[label] = mapped(window, Clip(length))
+                    windows[label] = mapped(window, Clip(number(length)))
         return windows
 
     def hull(self, other: Task, tile_bytes: float) -> Task | None:
@@ -87,7 +88,7 @@ class Task(NamedTuple):
             return None
         cuts = []
         for (label, ours), (_, theirs) in zip(self.cuts, other.cuts):
-            size = max(2, min(1 / 2, tile_bytes / self.node.output.nbytes) * self.extent(label))
+            size = max(2, min(1 / 2, tile_bytes / self.node.output.nbytes) * planned(self.extent(label)))
             if (window := ours.hull(theirs, size)) is None:
                 return None
             cuts.append((label, window))
@@ -150,7 +151,7 @@ class Result(NamedTuple):
     sink: Task
     values: tuple[Value, ...]  # the sink's results that the loop gives; all of them if it is reducing
 
-    def part_types(self, tile: int, units: int) -> list[TensorType]:
+    def part_types(self, tile: Size, units: Size) -> list[TensorType]:
         """What one trip gives."""
         if (combiner := self.sink.rule.combiner) and self.sink.is_reducing:
             return combiner.state_types(self.sink.node)
@@ -166,7 +167,7 @@ class Body:
     """All that a trip does, whatever the size of its tile."""
 
     results: tuple[Result, ...]
-    units: int  # the loop's length. Every window's scale is a multiple of it, and a tile is a number of them
+    units: Size  # the loop's length. Every window's scale is a multiple of it, and a tile is a number of them
     # The task whose tile holds each requested one. Any other request is read from a stored value.
     makers: Mapping[Request, Task] = field(hash=False)
     tasks: Tasks = field(default_factory=Tasks, compare=False)
@@ -208,9 +209,9 @@ class Body:
         return max(least_tile(result.sink, self.units) for result in self.results)
 
 
-def least_tile(sink: Task, units: int) -> int:
+def least_tile(sink: Task, units: Size) -> int:
     """The fewest units in a tile that this sink can work with, as a top-k needs k."""
     if not sink.is_reducing or sink.rule.combiner is None:
         return 1
-    positions_per_unit = sink.extent(sink.cuts[0][0]) // units
+    positions_per_unit = planned(sink.extent(sink.cuts[0][0]) // units)
     return -(-sink.rule.combiner.least_tile(sink.node) // positions_per_unit)

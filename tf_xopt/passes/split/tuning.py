@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from tf_xopt.cost.heap import peak_bytes
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import Size, has_extents, number, numbers
 from tf_xopt.graph.ir import Graph
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Candidate, Context, Note
@@ -70,7 +70,7 @@ def _fastest(planned: Loop, plan: Plan, planner: Planner, context: Context) -> L
     return winner if isinstance(winner, str) else loops[winner]
 
 
-def _shapes(trip: Graph) -> list[tuple[int, ...] | None]:
+def _shapes(trip: Graph) -> list[tuple[Size, ...] | None]:
     return [value.type.shape for node in trip.nodes for value in node.outputs]
 
 
@@ -84,7 +84,7 @@ def _candidate(loop: Loop, plan: Plan, ceiling: float) -> Candidate:
         is_turned=loop.is_turned,
         predicted_seconds=float(f"{loop.seconds:.4g}"),
         trips=loop.body.units / loop.tile,
-        tile_shape=largest.shape,
+        tile_shape=numbers(largest.shape),
         tile_bytes=largest.nbytes,
         has_product=any(
             rule.kind is Kind.CONTRACTION and rule.flops > 8 * largest.size
@@ -97,7 +97,7 @@ def _candidate(loop: Loop, plan: Plan, ceiling: float) -> Candidate:
 
 def _sample(loop: Loop, plan: Plan, ceiling: float, trips: int) -> tuple[Graph, int, int]:
     """The loop alone, with the very body that will run, and no more than this many trips."""
-    backend, trips = plan.backend, min(trips, loop.division.trips)
+    backend, trips = plan.backend, min(trips, number(loop.division.trips))
     rewriter = Rewriter(Graph("", [], [], []), backend.is_compiled)
     rewriter.values.update((value, rewriter.parameter(value.type)) for value in loop.body.operands)
     emitter = Emitter(ceiling, shares_bodies=False)

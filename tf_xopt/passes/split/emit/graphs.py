@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from tf_xopt.backends import Backend
 from tf_xopt.backends.backend import Place
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import INTERNAL, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Note
@@ -36,7 +37,7 @@ class Emitter:
         """The plan's own graph, and the same object, if there is nothing to do."""
         return self._lowered(plan, Place.OUTSIDE if plan.changes_graph else Place.NO_LOOPS)
 
-    def trip(self, loop: Loop, units: int, inner: Plan | None, backend: Backend) -> Graph:
+    def trip(self, loop: Loop, units: Size, inner: Plan | None, backend: Backend) -> Graph:
         graph = self._steps(inner, Place.BODY) if inner else trip_graph(loop.body, units, backend.is_compiled)
         return self._lowerer.trip(graph, backend, loop.is_turned)
 

@@ -12,6 +12,7 @@ from itertools import islice
 from tf_xopt.backends import Backend
 from tf_xopt.backends.backend import Collector, Tiled
 from tf_xopt.graph.attributes import ShapeAttr
+from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter
@@ -55,7 +56,7 @@ class WhileLoop:
             output_shapes=tuple(ShapeAttr.of(value.shape) for value in operands),
             parallel_iterations=1,
         )
-        node.trips = int(self._division.trips)
+        node.trips = planned(self._division.trips)
         states = zip(self._collectors, self._grouped(node.outputs[1:]))
         results = [value for collector, state in states for value in collector.finish(rewriter, state)]
         rewriter.values.update(zip((v for result in self._loop.body.results for v in result.values), results))

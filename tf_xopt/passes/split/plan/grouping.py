@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tf_xopt.backends import Backend
-from tf_xopt.graph.extents import common_divisor
+from tf_xopt.graph.extents import Size, common_divisor
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.split.tasks import Body, Request, Result, Task, Tasks, least_tile
 from tf_xopt.rules import Kind, rule_for
@@ -30,7 +30,7 @@ class Group:
     sinks: dict[Node, Task] = field(default_factory=dict)
     tasks: dict[Node, list[Task]] = field(default_factory=dict)  # the sinks' own among them
     makers: dict[Request, Task] = field(default_factory=dict)  # as in `Body`
-    units: int = 0  # as in `Body`
+    units: Size = 0  # as in `Body`
     members: int = 0  # the sinks
     reductions: int = 0  # the sinks whose results are whole only after the last trip
     needs: int = 0  # what must be finished before the loop starts

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import Footprint
-from tf_xopt.graph.extents import Extent, derived
+from tf_xopt.graph.extents import Size, derived
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.split.tasks import Body, Result
@@ -62,9 +62,9 @@ class Compute:
 class Division(NamedTuple):
     """A loop's units, as `trips` tiles after a remainder. If the units are unknown, so are these."""
 
-    tile: int
-    remainder: int
-    trips: int
+    tile: Size
+    remainder: Size
+    trips: Size
 
 
 @dataclass(frozen=True)
@@ -86,15 +86,16 @@ class Loop:
     def division(self) -> Division:
         """XLA clamps a slice with a moving start, so a short last trip would count rows twice."""
         tile, units, least = self.tile, self.body.units, self.body.least_tile
-        if not isinstance(units, Extent):
+        if isinstance(units, int):
             left = remainder(tile, units, least)
             return Division(tile, left, (units - left) // tile)
         # Some units always go before the loop, unless there are none.
-        spare = derived(units - least, "Maximum", derived(units - least, "Sub", units, least), 0)
-        trips = derived((units - least) // tile, "FloorDiv", spare, tile)
-        left = derived(tile + least - 1, "Sub", units, trips * tile)
+        after_least = units.planned - least
+        spare = derived(after_least, "Maximum", derived(after_least, "Sub", units, least), 0)
+        trips = derived(after_least // tile, "FloorDiv", spare, tile)
+        first = derived(tile + least - 1, "Sub", units, trips * tile)
         # XLA compiles the body even for no trips, and its slices must then still lie within their operands.
-        return Division(derived(tile, "Minimum", units, tile), left, trips)
+        return Division(derived(tile, "Minimum", units, tile), first, trips)
 
     def state_types(self, result: Result) -> list[TensorType]:
         """What the loop carries for a reduction. A long running total is kept in a wider type."""

@@ -12,6 +12,7 @@ from dataclasses import replace
 from tf_xopt.backends import Backend
 from tf_xopt.cost import holding
 from tf_xopt.cost.heap import Footprint, Heap, Simulation, heap_of
+from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Price, Role, Step, nested_plans
 from tf_xopt.passes.split.plan.sketch import PlanSketch, Sketch, TripSketch
@@ -109,7 +110,7 @@ def priced(plan: Plan, scheduler: str | None) -> Plan:
 
 
 def trip_price(
-    body: Body, tile: int, backend: Backend, budget: float = math.inf, scheduler: str | None = None
+    body: Body, tile: Size, backend: Backend, budget: float = math.inf, scheduler: str | None = None
 ) -> Price:
     """For a trip with no loops of its own."""
     sketch = TripSketch(body, tile, backend)
@@ -133,7 +134,7 @@ def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Foot
             ]
     working, library = Footprint.of_any([Footprint.around(trip.peak, trip.library) for trip in trips])
     once = Footprint(working + widening + max(merging), library)
-    return once.repeated(trips[0].tensor_sizes, loop.division.trips, backend)
+    return once.repeated(trips[0].tensor_sizes, planned(loop.division.trips), backend)
 
 
 def seconds(plan: Plan) -> float:

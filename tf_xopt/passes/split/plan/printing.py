@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan
 from tf_xopt.passes.split.plan.pricing import seconds
@@ -71,7 +72,7 @@ def _name(node: Node) -> str:
     return f"{'input' if node.op in traits.GIVEN else node.op} {node.origin.name!r}"
 
 
-def _window(window: Window | None, units: int, index: str) -> str:
+def _window(window: Window | None, units: Size, index: str) -> str:
     if window is None:
         return ":"
     speed = window.step * (window.scale // units if window.index is LOOP else 1)

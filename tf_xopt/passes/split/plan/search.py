@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.passes.split.plan.consistency import choose_consistently
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role, nested_plans
+from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Price, Role, Step, nested_plans
 from tf_xopt.passes.split.plan.pricing import Pricer, priced
 from tf_xopt.passes.split.plan.recipes import Choice, Limits
 from tf_xopt.passes.split.plan.sizing import Sizer

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tf_xopt.backends import Backend
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.split.plan.plan import Loop, Plan, Price
 from tf_xopt.passes.split.plan.pricing import loop_footprint, trip_price
@@ -102,7 +103,7 @@ class Sizer:
         prices = [self._flat_price(units, loop.room) for units in (tile, *[left] * (left > tile))]
         return replace(loop, footprint=loop_footprint(loop, prices, self._backend))
 
-    def _flat_price(self, tile: int, room: float) -> Price:
+    def _flat_price(self, tile: Size, room: float) -> Price:
         free = self._trip_price(tile)
         return (
             free if free.peak <= room else trip_price(self._body, tile, self._backend, room, self._scheduler)

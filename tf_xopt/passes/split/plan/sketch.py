@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import Footprint
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import INTERNAL, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.types import FLOAT32, INT32, TensorType
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role
@@ -151,7 +152,7 @@ class PlanSketch(Sketch):
 class TripSketch(Sketch):
     """One trip of a loop that has no loops inside it."""
 
-    def __init__(self, body: Body, tile: int, backend: Backend) -> None:
+    def __init__(self, body: Body, tile: Size, backend: Backend) -> None:
         super().__init__(backend)
         self._body, self._tile = body, tile
         self._tiles: dict[Request, Value] = {}

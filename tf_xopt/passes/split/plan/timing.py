@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tf_xopt.backends import Backend
 from tf_xopt.cost import work
 from tf_xopt.cost.heap import heap_of
-from tf_xopt.graph.extents import Extent
+from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.split.plan.plan import remainder
 from tf_xopt.passes.split.tasks import Body, Request, Task
@@ -38,7 +38,7 @@ class _Amount(NamedTuple):
     halos: tuple[float, ...]  # one for each axis that is cut, as a fraction of its scale
 
     @staticmethod
-    def of(whole: float, cuts: Iterable[tuple[Window | None, int]]) -> _Amount:
+    def of(whole: float, cuts: Iterable[tuple[Window | None, Size]]) -> _Amount:
         """From the amount for the whole tensor, and the windows on its axes with those axes' lengths."""
         halos = []
         for window, length in cuts:
@@ -67,7 +67,7 @@ class _PartialBytes(NamedTuple):
 
     def at(self, fraction: float) -> float:
         shape = [
-            max(1, round(fraction * window.scale) + window.halo) if window else n
+            max(1, round(fraction * planned(window.scale)) + window.halo) if window else n
             for window, n in zip(self.operand.region, self.operand.value.shape)
         ]
         return self.backend.partial_bytes(self.node, shape)
@@ -170,7 +170,7 @@ class LoopModel:
         seconds = backend.arithmetic_seconds(node) * backend.slowdown_in_loop(node)
         self._ops.append(_Op(node, _Amount.of(seconds, cuts), read, written))
 
-    def largest_bytes(self, tile: int) -> float:
+    def largest_bytes(self, tile: Size) -> float:
         """The size of a trip's largest tensor."""
         fraction = tile / self.body.units
         return max((size.at(fraction) for size, _ in self._tensors), default=0)
@@ -204,7 +204,11 @@ class LoopModel:
 
     def ranked(self, ceiling: float, is_complete: bool = True) -> list[Tiling]:
         """The tilings whose tensors, after any nesting, are at most `ceiling` bytes each, fastest first."""
-        units, least, cache_size = self.body.units, self.body.least_tile, self._backend.profile.cache_size
+        units, least, cache_size = (
+            planned(self.body.units),
+            self.body.least_tile,
+            self._backend.profile.cache_size,
+        )
         tiles = {max(least, int(units / 2 ** (step / 2))) for step in range(2, 2 * units.bit_length() + 2)}
         flat: list[Tiling] = []
         for tile in sorted(tiles, reverse=True):
@@ -227,7 +231,7 @@ class LoopModel:
 
     def evened(self, tile: int) -> int:
         """A tile of nearly this size, no larger, that leaves no remainder or else a small one."""
-        units = 0 if isinstance(self.body.units, Extent) else self.body.units
+        units = self.body.units if isinstance(self.body.units, int) else 0
         return _evened(tile, units, self.body.least_tile, self._backend.profile.alignment)
 
     def _outer_tiles(self, longest_flat_tile: int) -> set[int]:

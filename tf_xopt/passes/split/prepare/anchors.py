@@ -6,11 +6,10 @@ last bits, and it ties with m however a tile is rounded. Diagonals, gathers and 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import has_extents, numbers, size_of
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import with_dim
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -124,6 +123,8 @@ def _extreme(builder: Rewriter, pick: _Pick) -> Value | None:
 def _top_k(builder: Rewriter, pick: _Pick) -> Value | None:
     values, positions = (builder.values[value] for value in pick.node.outputs)
     k, used = values.shape[-1], set[int]()
+    if not isinstance(k, int):
+        return None
     for reader in pick.readers:
         selection = slice_ranges(reader) if reader.op in traits.SLICES else None
         is_extreme = reader.op in _EXTREMES and pick.node.attrs["sorted"]
@@ -135,15 +136,14 @@ def _gather(builder: Rewriter, pick: _Pick) -> Value | None:
     x, indices, where = (builder.values[value] for value in pick.node.inputs)
     axis, batch = (where.ints() or [0])[0] % x.rank, pick.node.attrs["batch_dims"]
     batch += indices.rank * (batch < 0)
-    if has_extents(indices.shape[batch:]):
+    if has_extents((*indices.shape[batch:], x.shape[axis])):
         return None
-    count = math.prod(indices.shape[batch:])
+    count, length = numbers([size_of(indices.shape[batch:]), x.shape[axis]])
     shape = with_dim((*indices.shape[:batch], *(1,) * (x.rank - batch)), axis, count)
     # XLA reads the nearest entry, where the ordinary kernel raises.
-    positions = builder.clip(builder.cast(builder.reshape(indices, shape), INT64), 0, x.shape[axis] - 1)
+    positions = builder.clip(builder.cast(builder.reshape(indices, shape), INT64), 0, length - 1)
     values = builder.reshape(builder.values[pick.node.output], with_dim(x.shape, axis, count))
-    is_known = not has_extents([x.shape[axis]])
-    return _with_entries(builder, x, axis, positions, values, range(count)) if is_known else None
+    return _with_entries(builder, x, axis, positions, values, range(count))
 
 
 def _with_entries(
@@ -172,7 +172,7 @@ def _block(builder: Rewriter, pick: _Pick) -> Value | None:
         return None
     block = builder.reshape(builder.values[pick.node.output], map(len, selection[0]))
     is_inside = builder.constant(True, BOOL)
-    for axis, (taken, n) in enumerate(zip(selection[0], x.shape)):
+    for axis, (taken, n) in enumerate(zip(selection[0], numbers(x.shape))):
         if taken != range(n):
             offsets = builder.plus(builder.iota(n, INT64), -taken.start)
             nearest = builder.clip(builder.map("FloorDiv", offsets, taken.step), 0, len(taken) - 1)

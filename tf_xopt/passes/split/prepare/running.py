@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from tf_xopt.graph.extents import Size, number
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -33,7 +34,10 @@ def with_cuttable_statistics(
     `reducing` holds the sinks that loops reduce tile by tile. Where one is the first pass of a statistic,
     such as the mean of a variance, the second pass is fused with it.
     """
-    composites = {*blockers, *(node for node in graph.nodes if _is_one_long_row(node, most_bytes))}
+    composites = {
+        *filter(rule_for, blockers),
+        *(node for node in graph.nodes if _is_one_long_row(node, most_bytes)),
+    }
     subjects = {node.inputs[0] for node in reducing if node.op in ("Max", "Mean")}
     if not composites and not subjects:
         return graph
@@ -65,7 +69,7 @@ def with_cuttable_statistics(
     return result if changed else graph
 
 
-def _kept(x: Value, axes: Collection[int]) -> tuple[int, ...]:
+def _kept(x: Value, axes: Collection[int]) -> tuple[Size, ...]:
     return tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
 
 
@@ -128,5 +132,5 @@ def _slices(rewriter: Rewriter, node: Node) -> list[Value]:
     parts = []
     for result in node.outputs:
         parts.append(rewriter.slice_axis(x, axis, start, result.shape[axis]))
-        start += result.shape[axis]
+        start += number(result.shape[axis])
     return parts

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tf_xopt.graph.extents import Size, number, planned
 from tf_xopt.graph.ir import Graph, Value, post_order
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64, DType, TensorType
@@ -17,7 +18,7 @@ from tf_xopt.rules.rule import Positions, Tile, index_type
 from tf_xopt.rules.slicing import take_ranges
 
 
-def trip_graph(body: Body, tile: int, is_compiled: bool) -> Graph:
+def trip_graph(body: Body, tile: Size, is_compiled: bool) -> Graph:
     """From the tile's first unit and the body's operands to the parts of its results."""
     builder = _TripBuilder(body, tile, is_compiled)
     for task in body.order:
@@ -34,12 +35,14 @@ def _position_type(body: Body) -> DType:
     """A type that holds every position, those beyond the ends of an axis too."""
     lengths = {n for task in body.order for v in (*task.node.inputs, *task.node.outputs) for n in v.shape}
     windows = {w for task in body.order for r in body.tasks.operands(task) for w in r.region if w}
-    reaches = [abs(w.offset) + abs(w.step) * (w.scale + w.halo) for w in windows if w.offset or w.halo]
+    reaches = [
+        abs(w.offset) + abs(w.step) * (planned(w.scale) + w.halo) for w in windows if w.offset or w.halo
+    ]
     return index_type(max(lengths, default=1), *reaches)
 
 
 class _TripBuilder(Builder):
-    def __init__(self, body: Body, tile: int, is_compiled: bool) -> None:
+    def __init__(self, body: Body, tile: Size, is_compiled: bool) -> None:
         super().__init__(is_compiled)
         self._body, self._tile = body, tile
         self._first_unit = self.parameter(TensorType(_position_type(body), ()))
@@ -69,11 +72,11 @@ class _TripBuilder(Builder):
         """A region, out of a tile that was made for a larger one."""
         if made == wanted:
             return tile
-        ranges = [range(n) for n in tile.shape]
+        ranges = [range(planned(n)) for n in tile.shape]
         for axis, (outer, inner) in enumerate(zip(made, wanted)):
             if outer and inner and outer != inner:
                 start, step = (inner.offset - outer.offset) // outer.step, inner.step // outer.step
-                ranges[axis] = ranges[axis][start::step][: inner.size(self._tile, self._body.units)]
+                ranges[axis] = ranges[axis][start::step][: number(inner.size(self._tile, self._body.units))]
         left = tuple(None if outer else inner for outer, inner in zip(made, wanted))
         return self._read(take_ranges(self, tile, ranges), left)
 
@@ -89,11 +92,11 @@ class _TripBuilder(Builder):
                 x = self.gather(x, cut.listed, axis)
         return x
 
-    def _positions_within(self, window: Window, length: int) -> Positions:
+    def _positions_within(self, window: Window, length: Size) -> Positions:
         positions = self._positions(window)
         if window.stays_within(length):
             return positions
-        return Positions(positions.size, listed=self.clip(positions.all(self), 0, length - 1))
+        return Positions(positions.size, listed=self.clip(positions.all(self), 0, number(length) - 1))
 
     def _positions(self, window: Window) -> Positions:
         size = window.size(self._tile, self._body.units)
