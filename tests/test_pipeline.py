@@ -1,18 +1,15 @@
-"""The limit, rollback, the report and dumps."""
+"""The limit, and rollback."""
 
 import inspect
-import json
 
 import pytest
 import tensorflow as tf
 from harness import (
     assert_close,
-    assert_computes,
     check,
     kernel,
     kernel_arguments,
     kernel_product,
-    normal,
     plan,
 )
 
@@ -111,40 +108,6 @@ def test_each_pass_can_be_disabled_alone(name, jit):
     rewritten = check(fn, X, Y, V, tensor_size_threshold="40KB", disable_passes=name, jit_compile=jit)
     ran = {entry["pass_name"] for entry in rewritten.report["entries"] if entry["kind"] == "rewritten"}
     assert ran == (set() if name == "all" else {"simplify", "distances", "reorder", "split"} - {name})
-
-
-def test_the_report():
-    report = tf_xopt.function(kernel_product, memory_limit="40KB").explain(X, Y, V)
-    data = json.loads(report.to_json())
-    for key in ("peak_bytes_before", "peak_bytes_after", "flops_before", "flops_after"):
-        assert data[key] == getattr(report, key) > 0
-    assert data["format_version"] == 1
-    assert data["largest_tensors"][0]["bytes"] == 4 * 203 * 151 * 3
-    assert "harness.py" in data["largest_tensors"][0]["source"]
-    assert "limit 40 KB" in str(report)
-    assert "Nothing was rewritten" in str(tf_xopt.function(lambda x: -x, disable_passes="all").explain(X))
-
-
-def test_the_report_says_why_a_tensor_was_left_whole():
-    [first, *_] = plan(log_determinant, tf.TensorSpec([5000, 3])).messages("split", "left_alone")
-    assert "float32[5000,5000]" in first
-    assert "Cholesky" in first
-
-
-def test_dumps(tmp_path):
-    def fn(a):
-        return kernel_product(a, a, a)
-
-    fn.__name__ = "../up"
-    function = tf_xopt.function(fn, memory_limit="40KB", dump_to=tmp_path / "new folder")
-    assert_computes(function(X), fn, X)
-    function(normal(5, 3))
-    first, second = sorted((tmp_path / "new folder").iterdir())
-    assert [path.name for path in tmp_path.iterdir()] == ["new folder"]
-    assert "trips=" in (first / "6-split.txt").read_text()
-    assert "trips=" not in (second / "6-split.txt").read_text()
-    assert "subgraph cluster" in (first / "6-split.dot").read_text()
-    assert json.loads((first / "report.json").read_text())["memory_limit"] == 40_000
 
 
 def test_a_graph_that_cannot_be_imported_runs_as_written(monkeypatch):

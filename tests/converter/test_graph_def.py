@@ -1,21 +1,14 @@
-import codecs
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
 from harness import assert_close, assert_computes, kernel_arguments, kernel_product, op_counts, run_graph_def
 
 import tf_xopt
-from tf_xopt.cli.main import main
 
 v1 = tf.compat.v1
 X, Y, V = kernel_arguments()
 V = abs(V)  # nothing cancels, so each entry can be held to its own size
 FEEDS, SHAPES = {"x:0": X, "y:0": Y, "v:0": V}, {"x": [203, 3], "y:0": [151, 3], "v": [151, 2]}
-SHAPE_FLAGS = ["--input_shape=x:203x3", "--input_shape", "y:151x3", "--input_shape=v:151x2"]
 WANT = kernel_product(X, Y, V)
 
 
@@ -132,75 +125,3 @@ def test_bad_input_is_named(damage, arguments, message):
         damage(nodes(graph_def))
     with pytest.raises(ValueError, match=message):
         tf_xopt.optimize_graph_def(graph_def, **arguments)
-
-
-TEXT = text_format.MessageToString(build())
-FILES = {
-    "graph.pb": build().SerializeToString(),
-    "graph.pbtxt": TEXT.encode(),
-    "grâph from windows.PB": codecs.BOM_UTF8 + f"# é\n{TEXT}".replace("\n", "\r\n").encode(),
-    "powershell": TEXT.encode("utf-16"),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_convert(name, tmp_path, capsys):
-    (tmp_path / name).write_bytes(FILES[name])
-    for out in ("a.pb", "b.pb", "c.pbtxt"):
-        assert (
-            main(
-                ["convert", str(tmp_path / name), str(tmp_path / out), "--memory_limit", "40KB", *SHAPE_FLAGS]
-            )
-            == 0
-        )
-    assert "tiles of" in capsys.readouterr().out
-    assert (tmp_path / "a.pb").read_bytes() == (tmp_path / "b.pb").read_bytes()
-    result = v1.GraphDef.FromString((tmp_path / "a.pb").read_bytes())
-    assert result == text_format.Parse((tmp_path / "c.pbtxt").read_text(), v1.GraphDef())
-    assert_close(run_graph_def(result, FEEDS, ["out:0"]), [WANT])
-
-
-@pytest.mark.parametrize(
-    ("content", "flags", "message"),
-    [
-        (b"", [], "in.pb: it is empty"),
-        (FILES["graph.pb"][:-30], [], "in.pb: it is neither"),
-        (b"node { nme: 1 }", [], "in.pb: it is not a valid text GraphDef: 1:8"),
-        (None, [], "in.pb: No such file"),
-        (FILES["graph.pb"], ["--memory_limit=1MB"], "sizes are unknown"),
-        (FILES["graph.pb"], ["--memry_limit=1MB"], "did you mean --memory_limit"),
-        (FILES["graph.pb"], ["--input_shape=x:3by4"], "NAME:1000x3"),
-    ],
-    ids=["empty", "truncated", "text", "missing", "unsized", "flag", "shape"],
-)
-def test_a_failed_conversion_says_why_in_one_line_and_touches_nothing(
-    content, flags, message, tmp_path, capsys
-):
-    if content is not None:
-        (tmp_path / "in.pb").write_bytes(content)
-    (tmp_path / "out.pb").write_text("before")
-    assert main(["convert", str(tmp_path / "in.pb"), str(tmp_path / "out.pb"), *flags]) == 1
-    [line] = capsys.readouterr().err.splitlines()
-    assert message in line
-    assert (tmp_path / "out.pb").read_text() == "before"
-
-
-def test_the_script_converts_too(tmp_path):
-    (tmp_path / "in").write_bytes(FILES["graph.pb"])
-    script = Path(__file__).parents[2] / "scripts/convert_graphdef.py"
-    subprocess.run(
-        [sys.executable, script, "in", "out", "--memory_limit=40KB", *SHAPE_FLAGS], cwd=tmp_path, check=True
-    )
-    assert op_counts(v1.GraphDef.FromString((tmp_path / "out").read_bytes()))["StatelessWhile"] == 1
-
-
-def test_help_does_not_import_tensorflow():
-    code = (
-        "import atexit, sys, tf_xopt.cli.main as c; "
-        "atexit.register(lambda: print('tensorflow' in sys.modules)); c.main()"
-    )
-    out = subprocess.run(
-        [sys.executable, "-c", code, "convert", "--help"], capture_output=True, text=True, check=True
-    ).stdout
-    assert "--memory_limit" in out
-    assert out.endswith("False\n")

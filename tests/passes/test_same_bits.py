@@ -32,7 +32,7 @@ def rounding_that_never_repeats(monkeypatch):
 
     def rounded(tile):
         results = build(tile)
-        if tile.node.op == "MatMul" and tile.node.output.shape == (N, N) and tile.windows:
+        if tile.node.op == "MatMul" and tile.node.output.shape == (N, N) and tile.cuts:
             return [tile.builder.times(results[0], 1 + next(ulps) * 2**-23)]
         return results
 

@@ -56,3 +56,16 @@ def test_one_loop_waits_for_the_other(jit):
         pending += new
     assert first in earlier
     assert second.get_attr("parallel_iterations") == 1
+
+
+def test_the_order_holds_across_updates_of_variables():
+    """Nothing can wait for an update under XLA, as it has no result."""
+    weights = [tf.Variable(normal(100, 100, seed=seed)) for seed in range(6)]
+
+    def fn(x):
+        for weight in weights:
+            weight.assign_add(tf.cumsum(tf.cumsum(x * weight, 0), 1))
+
+    rewritten = plan(fn, normal(100), memory_limit="200KB", disable_passes="split")
+    assert rewritten.messages("schedule")
+    assert rewritten.peak < 0.85 * 200_000 < rewritten.report["peak_bytes_before"]

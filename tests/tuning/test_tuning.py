@@ -83,6 +83,17 @@ def test_an_entry_of_format_1_opens(folder):
         assert cache.load("a", TunedLoop) is None
 
 
+def test_a_loop_that_was_stored_with_other_candidates_is_not_timed_again(timed, folder):
+    """The list of candidates, and so the file's name, can change with the limit and with the release."""
+    first = plan(kernel_product, X, Y, V, **OPTIONS).loops
+    [path] = folder.iterdir()
+    path.rename(folder / "loop-another.pb")
+    assert plan(kernel_product, X, Y, V, **OPTIONS).loops == first
+    assert len(timed) == 3
+    plan(kernel_product, X, Y, V, jit_compile=False, **OPTIONS)
+    assert len(timed) >= 6
+
+
 def test_a_device_that_is_not_here_is_not_tuned_for():
     if tf.config.get_visible_devices("GPU"):
         pytest.skip("it is here")

@@ -6,6 +6,7 @@ and no side effect is repeated.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import platform
 import sys
@@ -21,7 +22,7 @@ from tf_xopt.graph.extents import numbers, planned
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.context import Candidate
 from tf_xopt.proto.options_pb2 import Options
-from tf_xopt.proto.tuning_pb2 import Op, Ranking, TunedLoop
+from tf_xopt.proto.tuning_pb2 import Measurement, Op, Ranking, TunedLoop
 from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.runtime import devices
@@ -55,7 +56,9 @@ class Tuner:
         offered = [c.facts.SerializeToString(deterministic=True) for c in candidates]
         described = [where, backend.is_compiled, [op.SerializeToString() for op in ops], offered]
         key = f"loop-{hashlib.sha256(repr(described).encode()).hexdigest()[:32]}"
-        loop = cache.load(key, TunedLoop) or TunedLoop(workload=self._workload, platform=where, ops=ops)
+        loop = cache.load(key, TunedLoop) or _with_earlier_measurements(
+            TunedLoop(workload=self._workload, platform=where, ops=ops), [c.facts for c in candidates]
+        )
         learnt = cache.load(cache.RANKING, Ranking)
         learnt = learnt if learnt and learnt.platform == where else None
         names = [(c.facts.tile, c.facts.is_nested, c.facts.is_turned) for c in candidates]
@@ -98,6 +101,24 @@ class Tuner:
             progress = f"{number}/{len(candidates)}, tile {facts.tile}: {seconds:.3g} s"
             print(f"tf_xopt: tuning a loop of {self._workload}: {progress}", file=sys.stderr)
         return ""
+
+
+def _with_earlier_measurements(loop: TunedLoop, offered: Sequence[Measurement]) -> TunedLoop:
+    """Another limit or release may have timed the same loop, among other candidates."""
+    for stored in cache.loops().values():
+        if stored.platform == loop.platform and stored.ops == loop.ops:
+            usable = [each for each in stored.measurements if _without_results(each) in offered]
+            if len(usable) > len(loop.measurements):
+                del loop.measurements[:]
+                loop.measurements.extend(usable)
+    return loop
+
+
+def _without_results(measurement: Measurement) -> Measurement:
+    facts = copy.copy(measurement)
+    facts.ClearField("seconds")
+    facts.ClearField("peak_bytes")
+    return facts
 
 
 def _seconds(graph: Graph, backend: Backend) -> float:

@@ -60,7 +60,7 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         for axis, window in enumerate(request.region)
         if window and window.index is LOOP
     ]
-    *_, value, axis, window = max(cuts, key=lambda cut: (*cut[:2], cut[2].nbytes))
+    *_, value, axis, window = max(cuts, key=lambda cut: (*cut[:2], cut[2].nbytes, cut[4].halo))
     stride = planned(window.scale // body.units)
     details = report_pb2.Loop(
         extent=planned(window.scale),

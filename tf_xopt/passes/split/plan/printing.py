@@ -9,6 +9,7 @@ from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan
 from tf_xopt.passes.split.plan.pricing import seconds
+from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.passes.split.tasks import Request
 from tf_xopt.rules import traits
 from tf_xopt.rules.regions import LOOP, Window
@@ -26,6 +27,7 @@ def as_text(plan: Plan) -> str:
 
 def _steps(plan: Plan, depth: int) -> Iterator[str]:
     computed: set[Node] = set()
+    fused = fused_values(plan.graph, plan.backend)
     for step in plan.steps:
         if isinstance(step, Loop):
             lines = list(_loop(step, depth))
@@ -35,7 +37,8 @@ def _steps(plan: Plan, depth: int) -> Iterator[str]:
         elif traits.is_free(step.node):
             lines = []
         else:
-            verb = "recompute" if step.node in computed else "keep"
+            is_fused = bool(step.node.outputs) and step.node.output in fused
+            verb = "recompute" if step.node in computed else "fuse" if is_fused else "keep"
             types = ", ".join(str(value.type) for value in step.node.outputs)
             lines = [f"{'then ' * step.waits}{verb} {_name(step.node)} {types}".rstrip()]
             lines += [

@@ -72,13 +72,12 @@ class Sizer:
             return self.flat(loop)
         tile, left, _ = loop.division
         inner = self._plan_trip(self._trip_graph(tile), room, self._ceiling_in(room))
-        # A nested loop that only cuts the tile's own axis again holds a second copy of the state for nothing.
-        loops = [step for plan in inner.walk() for step in plan.steps if isinstance(step, Loop)]
-        if len(loops) == 1 and loops[0].body.units == tile and loops[0].tile >= self._body.least_tile:
-            single = replace(loop, tile=self._model.evened(loops[0].tile))
-            if self._fits_flat(single):
-                return self.flat(single)
-        loop, prices = replace(loop, inner=inner if loops or not inner.fits else None), [inner.price]
+        if flat := self._flat_instead(loop, inner):
+            return flat
+        loop, prices = (
+            replace(loop, inner=inner if inner.changes_graph or not inner.fits else None),
+            [inner.price],
+        )
         if left and not inner.is_hopeless:
             first = self._plan_trip(self._trip_graph(left), room, self._ceiling_in(room))
             loop, prices = (
@@ -91,9 +90,8 @@ class Sizer:
         """A flat loop with a smaller tile, if what libraries take for it is above this."""
         if loop.inner or loop.footprint.library <= most_bytes:
             return loop
-        halvings = math.ceil(
-            math.log2(loop.footprint.library / most_bytes)
-        )  # half a divisor is often one too
+        # Half of a tile that leaves no remainder often leaves none either.
+        halvings = math.ceil(math.log2(loop.footprint.library / most_bytes))
         tile = self._model.evened(loop.tile >> halvings)
         return self.flat(replace(loop, tile=tile, seconds=self._model.seconds(tile)))
 
@@ -102,6 +100,22 @@ class Sizer:
         tile, left, _ = loop.division
         prices = [self._flat_price(units, loop.room) for units in (tile, *[left] * (left > tile))]
         return replace(loop, footprint=loop_footprint(loop, prices, self._backend))
+
+    def _flat_instead(self, loop: Loop, inner: Plan) -> Loop | None:
+        """A loop with no others inside it that is better than this one with that plan for its trip."""
+        model, (tile, left, _) = self._model, loop.division
+        if not inner.fits and model.largest_bytes(max(tile, left)) <= self._ceiling:
+            plain = self.flat(loop)
+            if sum(plain.footprint) <= loop.room:
+                return plain
+        # A nested loop that only cuts the tile's own axis again holds a second copy of the state for nothing.
+        loops = [step for plan in inner.walk() for step in plan.steps if isinstance(step, Loop)]
+        if len(loops) != 1 or loops[0].body.units != tile or loops[0].tile < self._body.least_tile:
+            return None
+        # Without that copy, there may be room for a larger tile.
+        tiles = [model.evened(min(factor * loops[0].tile, loop.tile)) for factor in (1, 2)]
+        singles = (replace(loop, tile=each) for each in sorted(tiles, key=model.seconds))
+        return next((self.flat(single) for single in singles if self._fits_flat(single)), None)
 
     def _flat_price(self, tile: Size, room: float) -> Price:
         free = self._trip_price(tile)

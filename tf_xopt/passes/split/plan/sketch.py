@@ -220,6 +220,11 @@ class TripSketch(Sketch):
 
     def _on_tile(self, task: Task, operands: Sequence[Value], types: Sequence[TensorType]) -> Node:
         stand_in, rule = self._like(task.node, operands, types), task.rule
+        if task.node.subgraphs:  # they are for the whole, and the rule will make them anew for the tile
+            share = types[0].nbytes / task.node.output.nbytes
+            self.footprints[stand_in] = Footprint(
+                *(int(share * n) for n in Footprint.of(task.node, self.backend))
+            )
         if rule.kind is Kind.CONTRACTION:  # its flops tell a product of matrices from one with a vector
             flops = rule.flops
             for label, window in task.cuts:
