@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -40,6 +41,11 @@ class Origin(NamedTuple):
     locate: Callable[[], str] = str  # finding the file and line is slow, and seldom needed
 
 
+@functools.lru_cache(maxsize=4096)
+def _facts(type: TensorType) -> tuple[int, bool]:
+    return int(type.nbytes), type.is_static
+
+
 class Value:
     """One result of a node.
 
@@ -50,7 +56,7 @@ class Value:
 
     def __init__(self, node: Node, index: int, type: TensorType) -> None:
         self.node, self.index, self.type = node, index, type
-        self.nbytes, self.is_static = type.nbytes, type.is_static
+        self.nbytes, self.is_static = _facts(type)
         self.contents: np.ndarray | None = None
         self.extents: Shape | None = None
 
@@ -194,23 +200,6 @@ class Graph:
             nested = dict.fromkeys(g for n in graph.nodes if n.op in _FUNCTIONAL_OPS for g in n.subgraphs)
             pending += [subgraph for subgraph in reversed(nested) if subgraph not in seen]
             seen.update(nested)
-
-    def structure(self) -> Hashable:
-        """Equal for graphs that differ in their names alone, if they share the graphs nested in them."""
-        numbers = {value: number for number, value in enumerate(v for n in self.nodes for v in n.outputs)}
-        nodes = [
-            (
-                node.op,
-                node.device,
-                frozenset(node.attrs.items()),
-                *[numbers[value] for value in node.inputs],
-                *[value.type for value in node.outputs],
-                *[self.positions[source] for source in node.controls],
-            )
-            for node in self.nodes
-        ]
-        ends = (tuple(map(numbers.__getitem__, values)) for values in (self.parameters, self.outputs))
-        return *nodes, *ends, tuple(self.positions[node] for node in self.effects)
 
     def pruned(self) -> Graph:
         live = {value.node for value in (*self.outputs, *self.parameters)}.union(self.effects)

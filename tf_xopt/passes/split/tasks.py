@@ -6,7 +6,7 @@ A request passes from an op's result to its operands by the op's rule, until it 
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -163,6 +163,20 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Work:
+    """Equal for bodies that do the same to other operands, so that repeated blocks are worked out once."""
+
+    description: Hashable
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.description)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(frozen=True)
 class Body:
     """All that a trip does, whatever the size of its tile."""
 
@@ -203,6 +217,32 @@ class Body:
         """The stored values that are handed to the loop. It makes its own constants."""
         values = dict.fromkeys(request.value for request in self.reads)
         return [value for value in values if value.contents is None and not value.extents]
+
+    @cached_property
+    def work(self) -> Work:
+        places = {task: place for place, task in enumerate(self.order)}
+        stored = {value: place for place, value in enumerate(self.operands)}
+
+        def source(request: Request) -> Hashable:
+            value = request.value
+            contents = value.extents if value.contents is None else value.contents.tobytes()
+            if maker := self.makers.get(request):
+                return "made", places[maker], value.index, contents, request.region
+            return "read", stored.get(value), value.type, contents, request.region
+
+        tasks = [
+            (
+                task.node.op,
+                task.node.device,
+                frozenset(task.node.attrs.items()),
+                task.cuts,
+                *map(source, self.tasks.operands(task)),
+                *[value.type for value in task.node.outputs],
+            )
+            for task in self.order
+        ]
+        results = [(places[sink], *[value.index for value in values]) for sink, values in self.results]
+        return Work((self.units, tuple(tasks), tuple(results)))
 
     @cached_property
     def least_tile(self) -> int:

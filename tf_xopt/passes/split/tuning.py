@@ -56,7 +56,7 @@ def _fastest(planned: Loop, plan: Plan, planner: Planner, context: Context) -> L
     assert context.tuner is not None
     backend, room = plan.backend, planned.room
     model = LoopModel(planned.body, fused_values(plan.graph, backend), backend, planner.threshold < math.inf)
-    sizer = replace(planner, effort=Effort()).sizer(model)
+    sizer = replace(planner, effort=Effort()).sizer(planned.body, model)
     others = (sizer.loop(tiling, room) for tiling in sizer.tilings(room)[1:_MOST_TILINGS])
     found: dict[tuple[int, bool, bool], tuple[Loop, Candidate]] = {}
     for turned in (planned, *(loop for loop in others if sum(loop.footprint) <= room)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from tf_xopt.backends import Backend
 from tf_xopt.backends.backend import Place
@@ -12,7 +12,7 @@ from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.emit.loops import WhileLoop
 from tf_xopt.passes.split.emit.lowering import Lowerer
-from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Role
+from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Role, nested_plans
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.rules import rule_for
 from tf_xopt.rules.rule import Tile
@@ -21,13 +21,14 @@ from tf_xopt.rules.rule import Tile
 class Emitter:
     """`ceiling` is the user's, on a tensor of a trip.
 
-    With `shares_bodies`, loops that do the same work on different operands get one body. It is then lowered,
-    checked and exported once, and its ops have the names of the first loop's.
+    With `shares_bodies`, innermost loops that do the same work on different operands get one body. It is then
+    built, checked and exported once, and its ops have the names of the first loop's.
     """
 
     def __init__(self, ceiling: float, shares_bodies: bool) -> None:
         self._lowerer = Lowerer(ceiling)
-        self._shared: dict[Hashable, Graph] | None = {} if shares_bodies else None
+        self._shares_bodies = shares_bodies
+        self._shared: dict[Hashable, Graph] = {}
 
     @property
     def notes(self) -> list[Note]:
@@ -44,17 +45,18 @@ class Emitter:
     def loop(self, rewriter: Rewriter, loop: Loop, division: Division, zero: Value, backend: Backend) -> Node:
         """Adds a loop, and makes its results stand for the sinks'. All of its work depends on `zero`."""
         tile, left, _ = division
-        first = self.trip(loop, left, loop.inner_remainder, backend) if left else None
-        built = WhileLoop(
-            rewriter, loop, division, backend, self.trip(loop, tile, loop.inner, backend), first, zero
-        )
-        body = self._lowerer.within(
-            loop.room, self._share(built.body), backend, Place.BODY, is_loop_body=True
-        )
-        return built.finish(self._share(built.condition), body)
+        shared = self._shared if self._shares_bodies and not nested_plans(loop) else {}
 
-    def _share(self, graph: Graph) -> Graph:
-        return graph if self._shared is None else self._shared.setdefault(graph.structure(), graph)
+        def once(part: str, build: Callable[[], Graph]) -> Graph:
+            key = part, loop.body.work, division, loop.is_turned, backend
+            return shared[key] if key in shared else shared.setdefault(key, build())
+
+        first = once("first", lambda: self.trip(loop, left, loop.inner_remainder, backend)) if left else None
+        trip = once("trip", lambda: self.trip(loop, tile, loop.inner, backend))
+        built = WhileLoop(rewriter, loop, division, backend, trip.parameters[0].dtype, first, zero)
+        body = once("body", lambda: built.body(trip))
+        lowered = self._lowerer.within(loop.room, body, backend, Place.BODY, is_loop_body=True)
+        return built.finish(once("condition", built.condition), lowered)
 
     def _lowered(self, plan: Plan, place: Place) -> Graph:
         graph = self._steps(plan, place)

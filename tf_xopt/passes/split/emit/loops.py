@@ -16,13 +16,13 @@ from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter
-from tf_xopt.graph.types import TensorType
+from tf_xopt.graph.types import DType, TensorType
 from tf_xopt.passes.split.plan.plan import Division, Loop
 from tf_xopt.passes.split.tasks import Task
 
 
 class WhileLoop:
-    """Adds what comes before the loop, and makes its `body` and `condition`. `finish` adds the loop."""
+    """Adds what comes before the loop. `finish` adds the loop, given its `condition` and its `body`."""
 
     def __init__(
         self,
@@ -30,20 +30,19 @@ class WhileLoop:
         loop: Loop,
         division: Division,
         backend: Backend,
-        trip: Graph,
+        index_type: DType,
         remainder: Graph | None,
         zero: Value,
     ) -> None:
         self._rewriter, self._loop, self._division = rewriter, loop, division
         self._collectors, self._widths = _collectors(loop, division, backend)
-        origin = rewriter.cast(zero, trip.parameters[0].dtype)
+        origin = rewriter.cast(zero, index_type)
         stored = [rewriter.values[value] for value in loop.body.operands]
         firsts: Sequence[Sequence[Value] | None] = [None] * len(self._collectors)
         if remainder:
             firsts = self._grouped(rewriter.inline(remainder, [origin, *stored]))
         state = [v for c, first in zip(self._collectors, firsts) for v in c.start(rewriter, origin, first)]
         self._operands = [rewriter.ints(0), *state, rewriter.plus(origin, division.remainder), *stored]
-        self.body, self.condition = self._body(trip), self._condition()
 
     def finish(self, condition: Graph, body: Graph) -> Node:
         rewriter, operands = self._rewriter, self._operands
@@ -62,7 +61,7 @@ class WhileLoop:
         rewriter.values.update(zip((v for result in self._loop.body.results for v in result.values), results))
         return node
 
-    def _body(self, trip: Graph) -> Graph:
+    def body(self, trip: Graph) -> Graph:
         builder = self._inner_builder()
         counter, *rest = builder.parameters
         first_unit, *stored = rest[sum(self._widths) :]
@@ -76,7 +75,7 @@ class WhileLoop:
         ]
         return builder.finish("tile", [builder.plus(counter, 1), *state, first_unit, *stored])
 
-    def _condition(self) -> Graph:
+    def condition(self) -> Graph:
         builder = self._inner_builder()
         return builder.finish(
             "more_tiles", [builder.map("Less", builder.parameters[0], self._division.trips)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tf_xopt.backends import Backend
@@ -138,9 +138,15 @@ class _Chooser:
         self._pins, self._limits, self._backend, self._grouper = pins, limits, backend, grouper
         self._fused = fused_values(pins.graph, backend)
         self.body = functools.cache(lambda group: group.body(grouper.tasks))
-        # Different sets of recipes often come to the same loop.
-        self.model = functools.cache(lambda body: LoopModel(body, self._fused, backend, limits.counts_fused))
-        self._best_seconds = functools.cache(lambda body: self.model(body).best(limits.tile).seconds)
+        self._models: dict[Hashable, LoopModel] = {}
+        self._best_seconds = functools.cache(lambda model: model.best(limits.tile).seconds)
+
+    def model(self, body: Body) -> LoopModel:
+        """Repeated blocks share one, as do different sets of recipes that come to the same loop."""
+        key = body.work, *[value in self._fused for task in body.order for value in task.node.outputs]
+        if key not in self._models:
+            self._models[key] = LoopModel(body, self._fused, self._backend, self._limits.counts_fused)
+        return self._models[key]
 
     def best_grouping(self, part: list[Value]) -> Grouping:
         """Tries no recipes, all of them, and all but those of the few largest sizes that may be stored."""
@@ -187,7 +193,7 @@ class _Chooser:
         return excess, seconds_when_whole(whole, fused, self._backend)
 
     def _seconds(self, group: Group) -> float:
-        return self._best_seconds(self.body(group))
+        return self._best_seconds(self.model(self.body(group)))
 
     def _group(self, values: list[Value]) -> Grouping:
         """With these recipes and their companions, less aliases of stored values."""

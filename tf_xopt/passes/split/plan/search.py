@@ -22,6 +22,7 @@ from tf_xopt.passes.split.plan.steps import steps_of
 from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
 from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
+from tf_xopt.passes.split.tasks import Body
 from tf_xopt.rules import traits
 
 _DEEPEST_NESTING = 3
@@ -72,12 +73,14 @@ class Planner:
         assert closest is not None
         return closest
 
-    def sizer(self, model: LoopModel) -> Sizer:
+    def sizer(self, body: Body, model: LoopModel) -> Sizer:
         def plan_trip(trip: Graph, room: float, ceiling: float) -> Plan:
             return self.inside_loop(ceiling).plan(trip, room, Role.TRIP)
 
         can_nest = self.depth + 1 < _DEEPEST_NESTING
-        return Sizer(model, self.backend, self.tile_ceiling, self.scheduler, plan_trip if can_nest else None)
+        return Sizer(
+            body, model, self.backend, self.tile_ceiling, self.scheduler, plan_trip if can_nest else None
+        )
 
     def inside_loop(self, ceiling: float) -> Planner:
         return replace(self, threshold=ceiling, tile_ceiling=ceiling, depth=self.depth + 1)
@@ -136,7 +139,7 @@ class Planner:
         if pricer.peak_outside_loops > budget:
             return replace(outline, price=pricer.lower_bound())
         sizers = {
-            position: self.sizer(choice.model(step.body))
+            position: self.sizer(step.body, choice.model(step.body))
             for position, step in enumerate(steps)
             if isinstance(step, Loop)
         }

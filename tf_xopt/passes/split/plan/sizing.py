@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from tf_xopt.backends import Backend
 from tf_xopt.graph.extents import Size
@@ -14,9 +15,13 @@ from tf_xopt.passes.split.plan.plan import Loop, Plan, Price
 from tf_xopt.passes.split.plan.pricing import loop_footprint, trip_price
 from tf_xopt.passes.split.plan.timing import LoopModel, Tiling
 from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.passes.split.tasks import Body
 
 # From the graph of a trip, its budget and a ceiling on its tensors to its plan.
 PlanTrip = Callable[[Graph, float, float], Plan]
+
+# By model, as the loops that do the same work share one, and then by tile.
+_trip_prices: WeakKeyDictionary[LoopModel, dict[Size, Price]] = WeakKeyDictionary()
 
 _MOST_SHRINKS = 4
 _MOST_WASTE = 0.7  # the share of a loop's room that the allocator may waste
@@ -27,16 +32,16 @@ class Sizer:
 
     def __init__(
         self,
+        body: Body,
         model: LoopModel,
         backend: Backend,
         ceiling: float,
         scheduler: str | None,
         plan_trip: PlanTrip | None,
     ) -> None:
-        self._model, self._body, self._backend = model, model.body, backend
+        self._model, self._body, self._backend = model, body, backend
         self._ceiling, self._scheduler, self._plan_trip = ceiling, scheduler, plan_trip
-        self._trip_price = functools.cache(lambda tile: trip_price(model.body, tile, backend))
-        self._trip_graph = functools.cache(lambda tile: trip_graph(model.body, tile, backend.is_compiled))
+        self._trip_graph = functools.cache(lambda tile: trip_graph(body, tile, backend.is_compiled))
 
     def fastest(self, room: float, may_nest: bool) -> Loop:
         """The loop that is expected to be fastest within the room, or else one that comes close to it."""
@@ -116,6 +121,12 @@ class Sizer:
         tiles = [model.evened(min(factor * loops[0].tile, loop.tile)) for factor in (1, 2)]
         singles = (replace(loop, tile=each) for each in sorted(tiles, key=model.seconds))
         return next((self.flat(single) for single in singles if self._fits_flat(single)), None)
+
+    def _trip_price(self, tile: Size) -> Price:
+        known = _trip_prices.setdefault(self._model, {})
+        if tile not in known:
+            known[tile] = trip_price(self._body, tile, self._backend)
+        return known[tile]
 
     def _flat_price(self, tile: Size, room: float) -> Price:
         free = self._trip_price(tile)
