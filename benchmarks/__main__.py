@@ -12,6 +12,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 from benchmarks import publish
 from benchmarks.models import WORKLOADS
 from benchmarks.peers import PEERS
+from benchmarks.planning import GRAPHS
 from benchmarks.sweeps import SWEEPS
 
 # In MB, the lowest of three limits that are a factor of 4 apart.
@@ -39,6 +40,8 @@ def cases(suite):
             (name, lowest * 4**step * 10**6) for name, lowest in LOWEST_LIMITS.items() for step in range(3)
         ]
         return [{"name": name, "engine": "tf_xopt", "limit": limit} for name, limit in limits]
+    if suite == "planning":
+        return [{"name": name} for name in GRAPHS]
     if suite == "tuning":
         return [{"name": name, "engine": "tf_xopt", "autotune": True} for name in TUNED]
     return [
@@ -66,8 +69,9 @@ def run_suite(suite, names):
         for case in cases(suite):
             if not names or case["name"] in names:
                 # oneDNN brings a pooled allocator, which hides what a call needs from the resident set.
-                environment["TF_ENABLE_ONEDNN_OPTS"] = str(int(case["engine"] == publish.POOLED))
-                output = python("benchmarks.measure", json.dumps(case), **environment)
+                environment["TF_ENABLE_ONEDNN_OPTS"] = str(int(case.get("engine") == publish.POOLED))
+                module = "benchmarks.planning" if suite == "planning" else "benchmarks.measure"
+                output = python(module, json.dumps(case), **environment)
                 result = json.loads(output.splitlines()[-1]) if output else {"skipped": "failed"}
                 print(*case.values(), result, flush=True)
                 records[json.dumps(case)] = {"case": case, **result}
@@ -76,7 +80,7 @@ def run_suite(suite, names):
             path.with_suffix(".txt").write_text(python("tf_xopt", "tune", "--fit", **environment) or "")
 
 
-SUITES = ("speed", "memory", "sweeps", "tuning")
+SUITES = ("speed", "memory", "sweeps", "tuning", "planning")
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("suite", nargs="?", choices=[*SUITES, "publish"], help="default: all of them")
 parser.add_argument("names", nargs="*", help="only these workloads or sweeps")

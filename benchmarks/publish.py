@@ -60,6 +60,20 @@ def memory_table():
     return table(["Workload", "Low", "Middle", "High"], rows)
 
 
+def planning_table():
+    rows = [
+        [
+            f"`{r['case']['name']}`",
+            f"{r['ops']:,}",
+            r["outcome"],
+            f"{r['tracing_seconds']:.1f}",
+            f"{r['seconds']:.1f}",
+        ]
+        for r in load("planning")
+    ]
+    return table(["Graph", "Ops", "Outcome", "Tracing, s", "Planning, s"], rows)
+
+
 def tuning_text():
     path = RESULTS / "tuning.txt"
     return f"```\n{path.read_text()}```" if path.exists() else ""
@@ -92,7 +106,13 @@ def plot_sweeps():
 
 def update_manual():
     """Each table replaces what stands between its markers."""
-    for name, text in {"speed": speed_table(), "memory": memory_table(), "tuning": tuning_text()}.items():
+    texts = {
+        "speed": speed_table(),
+        "memory": memory_table(),
+        "planning": planning_table(),
+        "tuning": tuning_text(),
+    }
+    for name, text in texts.items():
         for page in DOCS.glob("*.md"):
             marked = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
             page.write_text(re.sub(marked, rf"\g<1>{text}\n\2", page.read_text(), flags=re.DOTALL))

@@ -1,10 +1,14 @@
 #!/usr/bin/env python3
-"""Writes the manual's tables of options, passes and ops, from their definitions."""
+"""Writes the manual's tables of options, passes and ops, and its worked example."""
 
 import re
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import tensorflow as tf
+
+import tf_xopt
 from tf_xopt import options
 from tf_xopt.graph.ir import INTERNAL
 from tf_xopt.passes import CHOICES, PIPELINE
@@ -42,13 +46,25 @@ def table(rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
 
 
+def worked_example():
+    """The plan and the loop of the program on the page."""
+    [program] = re.findall(r"```python\n(.*?)```", (DOCS / "how-it-works.md").read_text("utf-8"), re.DOTALL)
+    with tempfile.TemporaryDirectory() as folder:
+        exec(
+            program.replace('"dump"', "folder, autograph=False"),
+            {"tf": tf, "tf_xopt": tf_xopt, "folder": folder},
+        )
+        files = [Path(folder, "variation.0", name) for name in ("plan.txt", "6-split.txt")]
+        return [f"```\n{file.read_text('utf-8').rstrip()}\n```\n" for file in files]
+
+
 def pages():
     """Each page's path, with the text that it should have."""
     order = " → ".join(["import", *(f"`{each.name}`" for each in PIPELINE), "export"])
     parts = {
         "options": [table(option_rows()), table(pass_rows())],
         "ops": [table(op_rows())],
-        "how-it-works": [f"{order}\n"],
+        "how-it-works": [f"{order}\n", *worked_example()],
     }
     for name, texts in parts.items():
         path = DOCS / f"{name}.md"

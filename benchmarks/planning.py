@@ -1,0 +1,88 @@
+"""Times the planning of one large graph, or the refusal of its limit. Nothing is run."""
+
+import itertools
+import json
+import sys
+import time
+
+import keras
+import tensorflow as tf
+
+import tf_xopt
+from benchmarks.catalogue import broadcast_distances
+
+
+def stencil():
+    def fn(u):
+        for _ in range(20):
+            u = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+        return u
+
+    return fn, [tf.TensorSpec([8000, 8000])], "64MB"
+
+
+def kernel_chain():
+    def fn(x, v):
+        for _ in range(1176):
+            v = tf.tanh(tf.exp(tf.matmul(x + v, x, transpose_b=True)) @ v)
+        return v
+
+    return fn, [tf.TensorSpec([4000, 8])] * 2, "16MB"
+
+
+def all_pairs():
+    def fn(*clouds):
+        pairs = itertools.combinations(clouds, 2)
+        return tf.stack([tf.reduce_mean(tf.exp(-broadcast_distances(x, y))) for x, y in pairs])
+
+    return fn, [tf.TensorSpec([4000, 3])] * 49, "16MB"
+
+
+def _training_step(block):
+    model = keras.Sequential([keras.Input((512,)), *(layer for _ in range(6) for layer in block())])
+    optimizer = keras.optimizers.Adam()
+    optimizer.build(model.trainable_variables)
+
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(
+                tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x, training=True))
+            )
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    return step, [tf.TensorSpec([8192, 512]), tf.TensorSpec([8192], tf.int32)], "100KB"
+
+
+def dense_step():
+    return _training_step(lambda: [keras.layers.Dense(512, "relu")])
+
+
+def batch_norm_step():
+    return _training_step(lambda: [keras.layers.Dense(512), keras.layers.BatchNormalization()])
+
+
+GRAPHS = {f.__name__: f for f in (stencil, kernel_chain, all_pairs, dense_step, batch_norm_step)}
+
+
+def measure(name):
+    fn, specs, limit = GRAPHS[name]()
+    start = time.perf_counter()
+    concrete = tf.function(fn, autograph=False).get_concrete_function(*specs)
+    traced = time.perf_counter()
+    try:
+        report = tf_xopt.function(concrete, memory_limit=limit, strict=True).explain(*specs)
+        loops = sum("loop" in entry for entry in json.loads(report.to_json())["entries"])
+        outcome = f"{loops:,} loop{'s' * (loops != 1)}"
+    except tf_xopt.MemoryLimitError:
+        outcome = "refused"
+    return {
+        "ops": len(concrete.graph.get_operations()),
+        "outcome": outcome,
+        "tracing_seconds": traced - start,
+        "seconds": time.perf_counter() - traced,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(**json.loads(sys.argv[1]))))
