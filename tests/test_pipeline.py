@@ -43,6 +43,14 @@ def test_a_refusal_names_the_cause_and_a_limit_that_works(jit):
         plan(fn, X, memory_limit=0.9 * smallest, jit_compile=jit)
 
 
+def test_a_refusal_blames_the_op_in_the_way_and_not_its_neighbour(jit):
+    def fn(x):
+        return tf.gather_nd(tf.sin(tf.exp(tf.matmul(x, x, transpose_b=True))), [[1, 2], [3, 4]])
+
+    with pytest.raises(tf_xopt.MemoryLimitError, match=r"GatherNd .* needs all of it"):
+        plan(fn, X, memory_limit="60KB", jit_compile=jit)
+
+
 def test_missing_the_default_limit_only_warns(monkeypatch):
     monkeypatch.setattr(devices, "memory_bytes", lambda device: 100_000)
     with pytest.warns(tf_xopt.XoptWarning, match="over the memory limit of 50 KB"):

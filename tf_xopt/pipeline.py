@@ -216,7 +216,7 @@ def _smallest_run(start: _Run, context: Context) -> tuple[int, _Run] | None:
         run = _run_passes(start, _FOR_ONE_LIMIT, replace(context, limit=limit, tuner=None, is_probe=True))
         if not run.is_cut_short and (leanest is None or run.needed < leanest.needed):
             leanest = run
-        return Need(run.needed, is_verified=not run.is_cut_short)
+        return Need(run.needed, is_emitted=not run.is_cut_short)
 
     nodes = [node for graph in start.graph.walk() for node in graph.nodes]
     largest = max(value.nbytes for node in nodes for value in node.outputs)

@@ -155,3 +155,14 @@ def test_an_infinite_weight_spoils_only_the_pixels_that_it_reaches():
     got, want = rewritten.function(*arguments).numpy(), tf.function(fn, jit_compile=True)(*arguments).numpy()
     np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
     np.testing.assert_allclose(got[np.isfinite(want)], want[np.isfinite(want)], atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_size_threshold": 800}])
+def test_attributes_that_differ_in_the_sign_of_a_zero_stay_apart(options):
+    def fn(x, y):
+        def block(x, slope):
+            return tf.reduce_sum(tf.atan2(tf.nn.leaky_relu(x[:, None] - 0.5 * x[None], slope), -1.0), 1)
+
+        return block(x, 0.0), block(x, -0.0), block(y, 0.0), block(y, -0.0)
+
+    check(fn, normal(37), normal(37, seed=1), jit_compile=False, **options)

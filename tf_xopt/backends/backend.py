@@ -41,7 +41,7 @@ class Site:
 
     rewrote: Rewrote
     largest_tensor: float = math.inf  # the user's ceiling, in bytes
-    is_turned: bool = True  # whether the plan has narrow tiles turned on their side
+    is_turned: bool = True  # whether the plan has tall, narrow tiles transposed
 
 
 class Lowering(NamedTuple):

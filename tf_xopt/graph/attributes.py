@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,10 +95,27 @@ def decode_shape(proto: Any) -> Shape | None:
     return None if proto.unknown_rank else shape_from([d.size for d in proto.dim])
 
 
+class _NegativeZero(float):
+    """Unequal to 0.0, so that nodes which differ only in the sign of a zero are never taken for one."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _NegativeZero)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return 1
+
+
+def _decode_float(value: float) -> float:
+    return _NegativeZero(value) if value == 0 and math.copysign(1, value) < 0 else value
+
+
 _DECODERS: Mapping[str, Callable[[Any], Any]] = {
     "s": bytes,
     "i": int,
-    "f": float,
+    "f": _decode_float,
     "b": bool,
     "type": dtype_from,
     "shape": lambda proto: ShapeAttr.of(decode_shape(proto)),
@@ -134,7 +152,7 @@ def encode(value: Any, attr: Any, name_of: Callable[[Graph], str] = repr) -> Any
     return attr
 
 
-_SCALAR_KINDS = {bytes: "s", bool: "b", int: "i", float: "f"}
+_SCALAR_KINDS = {bytes: "s", bool: "b", int: "i", float: "f", _NegativeZero: "f"}
 
 
 def _encoded(value: Any, name_of: Callable[[Graph], str]) -> tuple[str, Any]:

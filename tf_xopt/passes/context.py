@@ -51,7 +51,9 @@ class Context:
     # gradients must stay.
     is_stored: bool = False
     tuner: Tuner | None = None
-    is_probe: bool = False  # whether the limit is only being tried out, so that a near miss is as useful
+    is_probe: bool = (
+        False  # whether this is a try in the search for the smallest limit, where a near miss will do
+    )
     # What the pass leaves for the report.
     notes: list[Note] = field(default_factory=list)
     plan: Plan | None = None

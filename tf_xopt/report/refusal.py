@@ -6,7 +6,7 @@ from tf_xopt.graph.ir import CALL_OPS, Value
 from tf_xopt.passes.split.notes import why_whole
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role
 from tf_xopt.passes.split.plan.pricing import Pricer
-from tf_xopt.passes.split.plan.recipes import NO_SHARED_AXIS, why_stored
+from tf_xopt.passes.split.plan.recipes import why_stored
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.sizes import format_size
@@ -48,8 +48,7 @@ def _culprit(plan: Plan, scheduler: str | None) -> str:
         )
     largest = max(live, key=lambda value: value.nbytes)
     others = f", one of {len(live)} tensors that are live together," if 2 * largest.nbytes < run.peak else ""
-    value = pricer.sketch.originals.get(largest, largest)
-    reason = _why_stored(plan, value)
+    value, reason = _cause(plan, pricer.sketch.originals.get(largest, largest))
     while value.op in CALL_OPS and value.node.subgraphs:
         value = value.node.subgraphs[0].outputs[value.index]
     return (
@@ -72,11 +71,31 @@ def _plans_in(plan: Plan, position: int) -> list[Plan]:
     ]
 
 
-def _why_stored(plan: Plan, value: Value) -> str:
+def _cause(plan: Plan, value: Value) -> tuple[Value, str]:
+    """A value can be stored only because a neighbour of its size must be. That one is then the cause."""
+    graph = plan.graph
+
+    def neighbours(x: Value) -> list[Value]:
+        later = [result for reader in graph.consumers[x] for result in reader.outputs]
+        return [
+            other for other in (*later, *x.node.inputs) if other.nbytes >= value.nbytes and other.node.inputs
+        ]
+
+    queue, seen = [value], {value}
+    for each in queue:
+        if reason := _why_stored(plan, each):
+            return each, reason
+        fresh = [other for other in dict.fromkeys(neighbours(each)) if other not in seen]
+        queue += fresh
+        seen.update(fresh)
+    return value, "no way was found to cut it further"
+
+
+def _why_stored(plan: Plan, value: Value) -> str | None:
     if value in plan.graph.outputs and plan.role is not Role.TRIP:
         return "it is a result, and on its way there it is copied"
     blocker = plan.left_whole.get(value)
-    return why_stored(plan.graph, value) or (why_whole(blocker) if blocker else NO_SHARED_AXIS)
+    return why_stored(plan.graph, value) or (why_whole(blocker) if blocker else None)
 
 
 def at(source: str) -> str:

@@ -31,8 +31,9 @@ LOOP = _Counter.LOOP  # the index that the loop itself counts through
 class Window(NamedTuple):
     """Positions on one axis: `offset + step * i`, for each i that a trip covers.
 
-    Over the whole loop, i counts from 0 to `scale`. Each trip takes its share of that run, and `halo` more
-    after it. If `index` is a lookup, i takes the values that it lists for the trip instead.
+    Over the whole loop, i takes `scale` values, from 0. Each trip takes its share of that run, and `halo`
+    more after it. The halo is negative for a hull of strided windows that leaves a gap between trips. If
+    `index` is a lookup, i takes the values that it lists for the trip instead.
 
     A window may reach past the ends of its axis, as that of a padded tensor does. A tile holds arbitrary
     values there, and the op that asked for it masks them.
@@ -65,7 +66,7 @@ class Window(NamedTuple):
         return all(0 <= end < length for end in (self.offset, self.offset + self.step * (count - 1)))
 
     def hull(self, other: Window, size: float) -> Window | None:
-        """The smallest window that holds both, or None if they lie apart when each has this size."""
+        """The smallest window that holds both, or None if they lie apart when each has `size` positions."""
         if self == other:
             return self
         speed = self.scale * self.step

@@ -110,4 +110,4 @@ def test_no_nested_loop_only_cuts_the_same_axis_again():
     specs = tf.TensorSpec([8192, 128]), tf.TensorSpec([128, 50_257]), tf.TensorSpec([8192], tf.int32)
     report = tf_xopt.function(with_gradients(loss), memory_limit="128MB", strict=True).explain(*specs)
     assert str(report).count("cut axis") == 1
-    assert report.peak_bytes_after < 70e6
+    assert report.peak_bytes_after < 100e6

@@ -15,6 +15,7 @@ from tf_xopt.passes.split.emit import Emitter
 from tf_xopt.passes.split.plan.search import Planner
 
 _MOST_REPLANS = 3
+_MARGIN = 0.97
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -38,7 +39,7 @@ def run(graph: Graph, context: Context) -> Graph:
         if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
             break
         # The price was too low. Leave out what it missed, and a little more.
-        tighter = planner.plan(prepared, 0.97 * plan.price.peak * budget / peak)
+        tighter = planner.plan(prepared, _MARGIN * plan.price.peak * budget / peak)
         if tighter.is_hopeless or tighter == plan:
             break
         plan = tighter

@@ -83,7 +83,7 @@ class Task(NamedTuple):
         return windows
 
     def hull(self, other: Task, tile_bytes: float) -> Task | None:
-        """One task that makes both tasks' tiles, if those overlap when each has about this size."""
+        """One task that makes both tasks' tiles, if those overlap when each has about `tile_bytes`."""
         if [label for label, _ in self.cuts] != [label for label, _ in other.cuts]:
             return None
         cuts = []
@@ -96,7 +96,7 @@ class Task(NamedTuple):
 
 
 class Tasks:
-    """Passes requests through the rules of one graph, and remembers the answers."""
+    """A cache for one graph: what each task requests, and which task makes each request."""
 
     def __init__(self) -> None:
         self.operands = functools.cache(_operands)
@@ -181,7 +181,7 @@ class Body:
     """All that a trip does, whatever the size of its tile."""
 
     results: tuple[Result, ...]
-    units: Size  # the loop's length. Every window's scale is a multiple of it, and a tile is a number of them
+    units: Size  # the smallest equal parts that all the cut axes divide into. A tile is a number of them
     # The task whose tile holds each requested one. Any other request is read from a stored value.
     makers: Mapping[Request, Task] = field(hash=False)
     tasks: Tasks = field(default_factory=Tasks, compare=False)

@@ -1,7 +1,8 @@
-"""Decides which values are kept, which are made in tiles, and in which loops. It emits no op.
+"""Decides which values are kept, which are made in tiles, and in which loops. It builds no loop.
 
 A *recipe* is a value that is never stored: each tile of it is computed where it is needed. A *sink* is an op
-that reads a recipe and whose result is stored. A loop computes one or more sinks.
+that reads a recipe, or makes one among other results, and has a result that is stored. A loop computes one
+or more sinks.
 
 `search.py` tries one cap on the size of a stored tensor after another. For each cap:
 
@@ -11,7 +12,7 @@ that reads a recipe and whose result is stored. A loop computes one or more sink
 3. `pricing.py` finds what is live around each loop, from the shapes in `sketch.py`. What the budget leaves
    is that loop's *room*.
 4. `sizing.py` gives each loop the tile that fits its room and that `timing.py` expects to be fastest. If no
-   tile will do, the loop's trip is planned by the same search, which nests loops.
+   tile will do, or if nesting is faster, one trip is written out as a graph and planned by the same search.
 5. `pricing.py` prices the whole. The first plan that fits is the answer.
 
 `plan.py` has the result, and `printing.py` writes it out.

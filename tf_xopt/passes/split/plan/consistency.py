@@ -1,9 +1,10 @@
 """Chooses loops under the same-bits rule: both uses of a subject come from one computation of it.
 
+In `x == max(x)`, x is the *subject*, the comparison is the *meeting*, and its result is the *outcome*.
 A meeting that a choice would break gets the first of these that suits it, and the choice is made again:
 
-1. It is pinned, so that one tile holds both uses. If its readers need other tiles, its outcome is stored.
-2. Each row of the subject is anchored to its stored extreme, which keeps all ties.
+1. It is *pinned*: one tile of x gives both operands. If its readers need other tiles, its outcome is stored.
+2. Each recomputed row of the subject is *anchored*: made to tie with its stored extreme.
 3. The subject is stored, if it fits.
 4. The entries that it is compared with are put back into the subject, by position.
 5. The subject is stored although it does not fit, and the limit is refused.

@@ -34,7 +34,7 @@ class Group:
     members: int = 0  # the sinks
     reductions: int = 0  # the sinks whose results are whole only after the last trip
     needs: int = 0  # what must be finished before the loop starts
-    followers: int = 0  # the sinks, and those of the loops that wait for them
+    followers: int = 0  # what cannot finish before this loop: its sinks, and those of loops that wait for it
     seconds: float = 0  # a rough time for all of its tasks
 
     def body(self, tasks: Tasks) -> Body:
@@ -79,7 +79,8 @@ class Grouper:
     ) -> Grouping:
         """Gives every sink of these recipes a loop, or else stores the recipe that is in its way.
 
-        A recipe in `pinned` is never made whole. If it would have to be, what it maps to is stored.
+        `pinned` has the small recipes that must come from the very tile that they are compared with. If one
+        would have to be made whole, the value that it maps to is stored.
         """
         grouping = Grouping([], set(recipes), {})
         place = self.graph.positions.__getitem__
@@ -124,7 +125,7 @@ class _Growth:
     ) -> None:
         self.grouper, self.recipes, self.pinned, self._first = grouper, grouping.recipes, pinned, first
         self._formed = [*grouper.settled, *grouping.groups]
-        # Only a loop with a sink later than ours can come to wait for ours directly.
+        # Only a loop with a sink later than ours can come to wait for ours directly. Later is a higher bit.
         bit = grouper.bits[first]
         self._open = [group for group in self._formed if group.members > bit]
         self.blockers: dict[Value, Node] = {}  # recipes that stood in the way, with the op that did
@@ -323,8 +324,8 @@ class _Addition:
         """A compared value gets one task, with no halo added: an element must not be computed twice."""
         known = [task.result(0).region for task in self._known.tasks.get(node, ())]
         region = common_region([*known, *(request.region for request in requests)])
-        is_lost = not any(region) and not all(request.is_whole for request in requests)
-        if (known and known != [region]) or (is_lost and not known):
+        is_cut_lost = not any(region) and not all(request.is_whole for request in requests)
+        if (known and known != [region]) or (is_cut_lost and not known):
             raise self._refuse_for(node.output, node)
         for request in requests:
             task = self._task_for(request, request._replace(region=region))
@@ -341,7 +342,7 @@ class _Addition:
         elif task is None or (is_whole and value in self._growth.pinned):
             raise self._refuse_for(value, value.node)
         elif is_whole and not self._may_repeat and 2 * value.size > self._largest_recipe:
-            raise _Refused
+            raise _Refused  # each trip would make a recipe whole that is nearly as large as any
         return task
 
     def _can_follow(self, task: Task) -> bool:

@@ -8,6 +8,8 @@
 | Tile an index | a `Loop` |
 | Tile with a halo | a `Loop` whose windows have one |
 | Cut a user's loop into segments | `Segments` |
+
+The search sets no `waits`, repeats no `Compute` and makes no `Segments`. The schedule pass orders the ops.
 """
 
 from __future__ import annotations
@@ -45,6 +47,7 @@ class Price(NamedTuple):
     peak: int  # in bytes, the libraries' included
     library: int = 0  # the part of the peak that libraries allocate, and keep
     peak_outside_loops: int = 0  # smaller tiles cannot bring the peak below this
+    has_hopeless_part: bool = False  # whether a plan that is nested in it is hopeless
     tensor_sizes: frozenset[int] = frozenset()  # of what it allocates, which decide the allocator's waste
     tensors_at_peak: tuple[int, ...] = ()  # the sizes of the stored tensors that are live at the peak
     loop_at_peak: int = 0  # the working memory of the generated loop that runs then, if one does
@@ -73,7 +76,7 @@ class Loop:
 
     body: Body
     tile: int  # in units
-    is_turned: bool = True  # whether narrow tiles are turned on their side
+    is_turned: bool = True  # whether tall, narrow tiles are transposed, to give vector instructions long rows
     # Plans for the graph of a trip and for that of the remainder, where they have loops of their own.
     inner: Plan | None = None
     inner_remainder: Plan | None = None
@@ -89,13 +92,13 @@ class Loop:
         if isinstance(units, int):
             left = remainder(tile, units, least)
             return Division(tile, left, (units - left) // tile)
-        # Some units always go before the loop, unless there are none.
+        # The remainder takes at least `least` units, if there are so many, and the trips take the rest.
         after_least = units.planned - least
         spare = derived(after_least, "Maximum", derived(after_least, "Sub", units, least), 0)
         trips = derived(after_least // tile, "FloorDiv", spare, tile)
-        first = derived(tile + least - 1, "Sub", units, trips * tile)
+        before = derived(tile + least - 1, "Sub", units, trips * tile)
         # XLA compiles the body even for no trips, and its slices must then still lie within their operands.
-        return Division(derived(tile, "Minimum", units, tile), first, trips)
+        return Division(derived(tile, "Minimum", units, tile), before, trips)
 
     def state_types(self, result: Result) -> list[TensorType]:
         """What the loop carries for a reduction. A long running total is kept in a wider type."""
@@ -131,7 +134,7 @@ Step = Compute | Loop | Segments
 
 @dataclass(frozen=True)
 class Plan:
-    """How to run one graph. A node that no step names is a recipe, or is not needed."""
+    """How to run one graph. A node runs whole in a `Compute`, in tiles in a `Loop`, both, or not at all."""
 
     graph: Graph
     backend: Backend
@@ -148,17 +151,17 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.price.peak <= self.budget
+        return self.price.peak <= self.budget and not self.is_hopeless
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether it is over its budget whatever its tiles. The planner has then not chosen any."""
-        return self.price.peak_outside_loops > self.budget
+        """Whether it, or a plan in it, is over its budget whatever its tiles, which are then not chosen."""
+        return self.price.peak_outside_loops > self.budget or self.price.has_hopeless_part
 
     @property
     def least_peak(self) -> int:
-        """The budget that it calls for."""
-        return self.price.peak_outside_loops if self.is_hopeless else self.price.peak
+        """The budget that it calls for. For a hopeless plan, this is a guess above the one that it had."""
+        return max(self.price.peak, int(self.budget) + 1) if self.is_hopeless else self.price.peak
 
     @property
     def keeps_graph(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a plan takes in memory and in time, from shapes alone.
+"""What a plan takes from shapes alone: its price, which is its memory, and its time.
 
 The memory model is the one that later checks the emitted graph. Here it is given sketches.
 """
@@ -19,11 +19,13 @@ from tf_xopt.passes.split.plan.sketch import PlanSketch, Sketch, TripSketch
 from tf_xopt.passes.split.plan.timing import fused_values, seconds_when_whole
 from tf_xopt.passes.split.tasks import Body
 
+_NEVER_ENOUGH = 0  # a budget with which the leanest order is always looked for
+
 
 class Pricer:
     """Prices the plans that differ from one only in their tiles and nested plans.
 
-    `scheduler` is what the schedule pass will hold the ops in order with, or None if that pass is off.
+    `scheduler` is the schedule pass's, which forces an order on the ops if need be. None if it is off.
     """
 
     def __init__(self, plan: Plan, scheduler: str | None) -> None:
@@ -39,15 +41,15 @@ class Pricer:
             )
         # If all else is small there is no need to find a better order, for the rooms would be the same.
         is_roomy = self._outline.expected().peak <= plan.budget / 16 or not self.sketch.runners
-        self._outline_run = self._run(self._outline, plan.budget if is_roomy else 0)
+        self._outline_run = self._run(self._outline, plan.budget if is_roomy else _NEVER_ENOUGH)
         self.peak_outside_loops = self._outline_run.peak
 
     def priced(self, steps: Sequence[Step]) -> Plan:
         heap, run = self.simulate(steps)
         price = self._price(heap, run, steps)
-        if any(nested.is_hopeless for step in steps for nested in nested_plans(step)):
-            least = max(price.peak, int(self._plan.budget) + 1)
-            price = price._replace(peak=least, peak_outside_loops=least)
+        price = price._replace(
+            has_hopeless_part=any(p.is_hopeless for step in steps for p in nested_plans(step))
+        )
         return replace(self._plan, steps=tuple(steps), price=price)
 
     def lower_bound(self) -> Price:
@@ -55,7 +57,7 @@ class Pricer:
         return self._price(self._outline, self._outline_run, self._plan.steps)
 
     def _price(self, heap: Heap, run: Simulation, steps: Sequence[Step]) -> Price:
-        price = Price(run.peak, heap.library, self.peak_outside_loops, heap.tensor_sizes)
+        price = Price(run.peak, heap.library, self.peak_outside_loops, tensor_sizes=heap.tensor_sizes)
         if run.peak <= self._plan.budget:
             return price
         node, runners = run.order[run.peak_step], self.sketch.runners
@@ -79,7 +81,11 @@ class Pricer:
         Without `steps`, it is as if the others took no memory.
         """
         footprints = self._footprints(steps) if steps else dict.fromkeys(self.sketch.runners, Footprint())
-        run = self._run(self._outline.with_footprints(footprints), 0) if steps else self._outline_run
+        run = (
+            self._run(self._outline.with_footprints(footprints), _NEVER_ENOUGH)
+            if steps
+            else self._outline_run
+        )
         return {
             self.sketch.runners[node]: self._plan.budget - live + sum(footprints[node])
             for node, live in zip(run.order, run.live)
@@ -116,7 +122,7 @@ def trip_price(
     sketch = TripSketch(body, tile, backend)
     heap = Heap(sketch.graph, backend, False, sketch.footprints)
     run = _run(sketch, heap, budget, scheduler)
-    return Price(run.peak, heap.library, run.peak, heap.tensor_sizes)
+    return Price(run.peak, heap.library, run.peak, tensor_sizes=heap.tensor_sizes)
 
 
 def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Footprint:
@@ -138,7 +144,7 @@ def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Foot
 
 
 def seconds(plan: Plan) -> float:
-    """The estimated time. A user's loop counts as one trip, and a branch as its dearest side."""
+    """The estimated time. An op with nested graphs counts as one run of the dearest of them."""
     total, fused = 0.0, fused_values(plan.graph, plan.backend)
     for step in plan.steps:
         if isinstance(step, Loop):
@@ -151,7 +157,7 @@ def seconds(plan: Plan) -> float:
 
 
 def _run(sketch: Sketch, heap: Heap, budget: float, scheduler: str | None) -> Simulation:
-    """As the schedule pass will leave it: in the back end's own order if that fits, and else held."""
+    """As the schedule pass leaves it: in the back end's own order if that fits, or else in a forced one."""
     free = heap.expected()
     if free.peak <= budget or scheduler is None:
         return free

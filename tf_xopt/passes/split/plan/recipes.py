@@ -24,7 +24,7 @@ _MOST_ALTERNATIVES = 3
 # Requests are merged if they overlap in a tile of this share of the cache, or of the ceiling on tiles.
 _SMALL_TILE = 1 / 4
 
-NO_SHARED_AXIS = "its readers and the ops that make it share no axis to cut further"
+_NO_SHARED_AXIS = "its readers and the ops that make it share no axis to cut further"
 
 
 def why_stored(graph: Graph, value: Value) -> str | None:
@@ -32,7 +32,7 @@ def why_stored(graph: Graph, value: Value) -> str | None:
     for reader in sorted(graph.consumers[value], key=_is_our_boundary):
         rule = rule_for(reader)
         if rule is None and _is_our_boundary(reader):
-            return NO_SHARED_AXIS
+            return _NO_SHARED_AXIS
         if rule is None:
             return f"it is read by {reader.origin.name!r}, and {why_no_rule(reader)}"
         for position, operand in enumerate(reader.inputs):
@@ -42,7 +42,7 @@ def why_stored(graph: Graph, value: Value) -> str | None:
                 return f"{reader.op} {reader.origin.name!r} needs all of it at once"
     rule = rule_for(value.node)
     if rule is None:
-        return NO_SHARED_AXIS if _is_our_boundary(value.node) else why_no_rule(value.node)
+        return _NO_SHARED_AXIS if _is_our_boundary(value.node) else why_no_rule(value.node)
     if not _has_index(value, rule.results[value.index]):
         return f"{value.op} makes all of it at once"
     return "a control edge waits for it" if value.node in graph.awaited else None
@@ -72,9 +72,9 @@ def _candidates(graph: Graph, least_bytes: float) -> list[Value]:
 class Limits:
     """In bytes."""
 
-    always_stored: float  # values up to this size are never recipes, unless they are pinned to one
+    always_stored: float  # values up to this size are recipes only where the same-bits rule needs that
     cap: float  # values above this size are never stored, if that can be helped
-    tile: float  # the ceiling on a tensor of a trip
+    tile_bytes: float  # the ceiling on a tensor of a trip
     counts_fused: bool  # whether these also hold for values that XLA would fuse away
 
 
@@ -87,7 +87,9 @@ class Choice:
     groups: dict[Group, Body] = field(default_factory=dict)
     recipes: set[Value] = field(default_factory=set)
     blocked: dict[Value, Node] = field(default_factory=dict)  # as in `Grouping`
-    faster_whole: list[Value] = field(default_factory=list)  # the largest of each part that needs no loop
+    faster_whole: list[Value] = field(
+        default_factory=list
+    )  # of each part that is best left whole, the largest
 
     def left_whole(self, least_bytes: float) -> dict[Value, Node | None]:
         """As in `Plan`."""
@@ -100,16 +102,16 @@ def choose(pins: Pins, limits: Limits, backend: Backend, merges_loops: bool) -> 
     graph = pins.graph
     large = dict.fromkeys(v for v in _candidates(graph, limits.always_stored) if v not in pins.stored)
     # What an op without a rule gives must be stored, so it is stored in its smallest form.
-    kept = {}
+    smallest_forms = {}
     for node in graph.nodes:
         if node.outputs and node.op not in traits.GIVEN and not rule_for(node):
             for value in smallest_form(graph, node.output, large)[1:]:
                 del large[value]
-                kept[node] = value
-    small_tile = _SMALL_TILE * min(limits.tile, backend.profile.cache_size)
+                smallest_forms[node] = value
+    small_tile = _SMALL_TILE * min(limits.tile_bytes, backend.profile.cache_size)
     grouper = Grouper(graph, {*large, *pins.fallbacks}, backend, small_tile, merges_loops)
     chooser = _Chooser(pins, limits, backend, grouper)
-    choice = Choice(graph, chooser.model, blocked={value: node for node, value in kept.items()})
+    choice = Choice(graph, chooser.model, blocked={value: node for node, value in smallest_forms.items()})
     for part in _connected_parts(list(large), pins):
         best = chooser.best_grouping(part)
         grouper.settled += best.groups
@@ -139,7 +141,7 @@ class _Chooser:
         self._fused = fused_values(pins.graph, backend)
         self.body = functools.cache(lambda group: group.body(grouper.tasks))
         self._models: dict[Hashable, LoopModel] = {}
-        self._best_seconds = functools.cache(lambda model: model.best(limits.tile).seconds)
+        self._best_seconds = functools.cache(lambda model: model.best(limits.tile_bytes).seconds)
 
     def model(self, body: Body) -> LoopModel:
         """Repeated blocks share one, as do different sets of recipes that come to the same loop."""
@@ -151,8 +153,8 @@ class _Chooser:
     def best_grouping(self, part: list[Value]) -> Grouping:
         """Tries no recipes, all of them, and all but those of the few largest sizes that may be stored."""
         storable = sorted({value.nbytes for value in part if value.nbytes <= self._limits.cap}, reverse=True)
-        thresholds = [*storable[:_MOST_ALTERNATIVES], -math.inf]
-        options = [self._group([v for v in part if v.nbytes > threshold]) for threshold in thresholds]
+        largest_stored = [*storable[:_MOST_ALTERNATIVES], -math.inf]
+        options = [self._group([v for v in part if v.nbytes > size]) for size in largest_stored]
         best = self._best_of(part, [Grouping([], set(), {}), *options])
         for value in self._computed_repeatedly(best)[:_MOST_ALTERNATIVES]:
             trial = self._group([v for v in part if v in best.recipes and v is not value])
@@ -196,7 +198,7 @@ class _Chooser:
         return self._best_seconds(self.model(self.body(group)))
 
     def _group(self, values: list[Value]) -> Grouping:
-        """With these recipes and their companions, less aliases of stored values."""
+        """With these recipes and the small values that are pinned to them, less aliases of stored values."""
         recipes: dict[Value, None] = {}
         for value in values:
             if (

@@ -28,8 +28,9 @@ from tf_xopt.rules import traits
 _DEEPEST_NESTING = 3
 _CAP_STEP = 3
 _LOWEST_CAP = 1 / 4096  # of the budget
-# How many caps may fail to lower the peak before the search ends, for a trip and for any other graph.
-_PATIENCE_IN_TRIP, _PATIENCE = 1, 3
+# The search ends when this many caps have brought no progress, for a trip and for any other graph.
+_PATIENCE_IN_TRIP, _PATIENCE = 2, 4
+_PROGRESS = 0.98  # a peak below this share of the lowest so far
 # The shares of its room that a loop is given, one after another, while the whole plan does not fit.
 _SHARES_OF_ROOM = (1, 0.9, 0.5, 0.2)
 _FAR_OVER = 1.5  # a lower cap also regroups the loops, which seldom gains more than this factor
@@ -40,15 +41,15 @@ _LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the gr
 class Effort:
     """Bounds the search, which would otherwise grow exponentially with nesting where nothing fits."""
 
-    # How many more nodes of trips it may plan in vain. After that a trip gets one attempt, and once one loop
-    # has failed to fit, the loops after it are not nested.
+    # Counts down the nodes of the trips that were planned in vain, by a planner and all that derive from it.
+    # Below zero a trip gets one attempt, and once one loop has failed to fit, the rest are not nested.
     nodes: int = 2000
 
 
 @dataclass(frozen=True)
 class Planner:
     backend: Backend
-    threshold: float = math.inf  # no larger tensor is stored
+    threshold: float = math.inf  # a larger tensor is stored only if it cannot be cut
     tile_ceiling: float = math.inf  # no tensor of a trip is larger
     scheduler: str | None = "best"  # None if the schedule pass is off
     merges_loops: bool = True
@@ -64,11 +65,11 @@ class Planner:
             if plan.fits:
                 return plan
             self.effort.nodes -= len(graph.nodes) if self.depth else 0
-            if closest is None or plan.least_peak < 0.98 * closest.least_peak:
+            if closest is None or plan.least_peak < _PROGRESS * closest.least_peak:
                 closest = plan
             else:
                 patience -= 1
-            if patience < 0 or self._is_spent or _left_by_any_cap(plan.price, cap) > _FAR_OVER * budget:
+            if not patience or self._is_spent or _left_by_any_cap(plan.price, cap) > _FAR_OVER * budget:
                 break
         assert closest is not None
         return closest
@@ -120,17 +121,19 @@ class Planner:
         limits = Limits(
             always_stored=self._always_stored(cap),
             cap=cap,
-            tile=min(self.tile_ceiling, budget / 2),
+            tile_bytes=min(self.tile_ceiling, budget / 2),
             counts_fused=self.threshold < math.inf,
         )
         choice = choose_consistently(move_into_bodies(graph, cap), limits, self.backend, self.merges_loops)
-        for _ in range(2):  # spelling out one softmax can bring the next one into view
+        for _ in range(2):  # a softmax in a loop's way is decomposed, and the next may then be in the way
             blockers = {n for v, n in choice.blocked.items() if n.op in traits.COMPOSITE and v.nbytes > cap}
             reducing = [s.node for group in choice.groups for s in group.sinks.values() if s.is_reducing]
-            opened = with_cuttable_statistics(choice.graph, blockers, reducing, cap, self.backend.is_compiled)
-            if opened is choice.graph:
+            decomposed = with_cuttable_statistics(
+                choice.graph, blockers, reducing, cap, self.backend.is_compiled
+            )
+            if decomposed is choice.graph:
                 break
-            choice = choose_consistently(opened, limits, self.backend, self.merges_loops)
+            choice = choose_consistently(decomposed, limits, self.backend, self.merges_loops)
         return choice
 
     def _sized(self, outline: Plan, choice: Choice) -> Plan:
@@ -145,12 +148,13 @@ class Planner:
         }
         closest: Plan | None = None
         for share in _SHARES_OF_ROOM:
-            rooms = pricer.rooms(steps if closest else None)
+            is_retry = closest is not None
+            rooms = pricer.rooms(steps if is_retry else None)
             rooms = {position: max(share * room, _LEAST_ROOM * budget) for position, room in rooms.items()}
             gives_up = False
             for position, room in sorted(rooms.items(), key=lambda item: item[1]):  # the hardest first
                 step = steps[position]
-                if closest and sum(pricer.footprint(step)) <= room:
+                if is_retry and sum(pricer.footprint(step)) <= room:
                     continue
                 if isinstance(step, Compute):
                     steps[position] = replace(step, nested=self._nested(step.node, room))
@@ -180,7 +184,10 @@ class Planner:
 
 
 def _left_by_any_cap(price: Price, cap: float) -> int:
-    """The bytes at the peak that a lower cap cannot remove: the loop's, and those already above this cap."""
+    """The bytes at the peak that a lower cap will not remove.
+
+    They are the running loop's, and those of the tensors that are stored although they are above this cap.
+    """
     return price.loop_at_peak + sum(size for size in price.tensors_at_peak if size > cap)
 
 

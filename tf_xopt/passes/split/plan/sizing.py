@@ -28,7 +28,10 @@ _MOST_WASTE = 0.7  # the share of a loop's room that the allocator may waste
 
 
 class Sizer:
-    """For one loop. `ceiling` is the user's, on any tensor of a trip. Without `plan_trip` it cannot nest."""
+    """For one loop. Without `plan_trip` it cannot nest.
+
+    `ceiling` bounds the bytes of any tensor of a trip. It is the user's, or that of the enclosing loop.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class Sizer:
         return loop
 
     def tilings(self, room: float, is_complete: bool = True) -> list[Tiling]:
-        """The best tiling whose trip fits, if any does. If `is_complete`, others of its size follow."""
+        """The best tiling whose trip fits, if any does. If `is_complete`, all that are as small follow."""
         model, ceiling = self._model, min(self._ceiling_in(room), room)
         for _ in range(_MOST_SHRINKS):
             tiling = model.best(ceiling)
@@ -140,8 +143,8 @@ class Sizer:
         return is_below_ceiling and self._trip_price(tile).peak <= loop.room
 
     def _ceiling_in(self, room: float) -> float:
-        """The user's ceiling, or a lower one at which the allocator does not waste most of the room."""
+        """The given ceiling, or a lower one at which the allocator does not waste most of the room."""
         usual = min(self._ceiling, room, self._backend.profile.cache_size)
         trips = int(self._model.largest_bytes(self._body.units) / usual)
-        calm = self._backend.churn_ceiling(usual, trips, _MOST_WASTE * room)
-        return calm if calm < math.inf else self._ceiling
+        bearable = self._backend.churn_ceiling(usual, trips, _MOST_WASTE * room)
+        return bearable if bearable < math.inf else self._ceiling

@@ -30,7 +30,9 @@ class Sketch:
         self.backend = backend
         self.graph = Graph("sketch", [], [], [])
         self.footprints: dict[Node, Footprint] = {}  # where the op's name does not tell
-        self.runners: dict[Node, int] = {}  # the stand-ins that run other plans, with their steps' positions
+        self.runners: dict[
+            Node, int
+        ] = {}  # those for loops and ops with nested graphs, each with its step's position
         self.originals: dict[Value, Value] = {}  # the values of the plan's graph that stand-ins hold
 
     def _add(
@@ -119,7 +121,8 @@ class PlanSketch(Sketch):
 
     def _loop(self, loop: Loop) -> Node:
         """Blank results, the loop that fills them, and the copies that finish them."""
-        body, zero = loop.body, []
+        body = loop.body
+        zero: list[Value] = []  # the scalar through which it waits for the loop before, if it does
         if self._last_loop and self.backend.chains_loops:
             smallest = min(self._last_loop.outputs, key=lambda value: value.nbytes)
             zero = [self._add(_OPAQUE, [smallest], [TensorType(FLOAT32, ())]).output]

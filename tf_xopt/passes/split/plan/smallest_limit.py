@@ -19,13 +19,14 @@ class Need(NamedTuple):
     """What came of planning for one limit."""
 
     limit: float  # the limit that the plan calls for, which may be above or below the one it was made for
-    is_verified: bool  # whether the plan was emitted and checked. If not, this is only a guess
+    is_emitted: bool  # if so, that limit is the final graph's and is sure to work. If not, it is a guess
 
 
 def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) -> int | None:
-    """A limit of three digits that a verified plan fits, or None. `start` should be too low.
+    """A limit of three digits that an emitted plan fits, or None. `start` should be too low.
 
-    One that is 7% lower has been tried and has failed, unless the graph has too many `nodes` for that.
+    The search ends when a limit 7% lower fails, or sooner the more `nodes` the graph has. The planner is not
+    exhaustive, so a still lower limit may happen to work.
     """
     fails, works, guess, step = 0, math.inf, start, _PRECISION
     refinements = _NODES_TO_REFINE // nodes
@@ -34,7 +35,7 @@ def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) ->
         if not fails < limit < works:
             break
         need = plan_for(limit)
-        if need.is_verified:
+        if need.is_emitted:
             works = min(works, _rounded_up(need.limit))
         if works > limit:
             fails = limit

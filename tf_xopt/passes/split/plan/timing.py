@@ -21,6 +21,7 @@ from tf_xopt.rules.contractions import copied_operands
 from tf_xopt.rules.regions import Window
 
 _NESTING_OVERHEAD = 1.25
+_OVERSIZE_PENALTY = 16  # ranks a tiling that cannot be made small enough behind those that can
 _LAUNCHES_OF_A_TRIP = 4  # the cost of going round a loop once, in launches of an op
 
 
@@ -28,7 +29,7 @@ class Tiling(NamedTuple):
     seconds: float
     tile: int  # in units
     is_nested: bool = False  # whether the time assumes that a nested loop cuts the tile further
-    is_turned: bool = True  # whether narrow tiles are turned on their side
+    is_turned: bool = True  # as in `Loop`
 
 
 class _Amount(NamedTuple):
@@ -137,7 +138,7 @@ class LoopModel:
             fixed = [size.total for size, _ in self._tensors if isinstance(size, _Amount) and not size.halos]
             self._tensors.append(_Tensor(_Amount(sum(fixed), ()), True))
         self._tensors = list(dict.fromkeys(self._tensors))
-        # The cache's size is given for an op with one large operand and one large result.
+        # How many times over the tiles press on the cache, whose size allows for an operand and a result.
         self._crowding = max(1, _most_live_tiles(body, self._fused) / 2)
         self._launches = _LAUNCHES_OF_A_TRIP + sum(bool(op.written) for op in self._ops)
 
@@ -227,10 +228,14 @@ class LoopModel:
         if flat or nested:
             return sorted(flat + nested)
         # If nothing is small enough, an index that comes closer is worth any amount of time.
-        return [Tiling(self.seconds(least) * 16 * self.largest_bytes(least) / max(ceiling, 1), least)]
+        return [
+            Tiling(
+                self.seconds(least) * _OVERSIZE_PENALTY * self.largest_bytes(least) / max(ceiling, 1), least
+            )
+        ]
 
     def evened(self, tile: int) -> int:
-        """A tile of nearly this size, no larger, that leaves no remainder or else a small one."""
+        """A tile of this size or a little less, but a workable one, that leaves the least remainder."""
         units = self.body.units if isinstance(self.body.units, int) else 0
         return _evened(tile, units, self.body.least_tile, self._backend.profile.alignment)
 

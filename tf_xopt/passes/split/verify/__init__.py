@@ -1,4 +1,4 @@
-"""Checks the emitted and lowered graph against the limit and the threshold. A price is only a forecast.
+"""Finds the peak of the emitted graph, as a price is only a forecast, and its tensors above the threshold.
 
 The same-bits rule is checked after every pass, by the pipeline.
 """
