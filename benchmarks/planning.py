@@ -68,10 +68,11 @@ GRAPHS = {f.__name__: f for f in (stencil, kernel_chain, all_pairs, dense_step, 
 def measure(name):
     fn, specs, limit = GRAPHS[name]()
     start = time.perf_counter()
-    concrete = tf.function(fn, autograph=False).get_concrete_function(*specs)
+    wrapped = tf_xopt.function(fn, memory_limit=limit, autograph=False)
+    concrete = super(type(wrapped), wrapped).get_concrete_function(*specs)  # traces, and does not plan
     traced = time.perf_counter()
     try:
-        report = tf_xopt.function(concrete, memory_limit=limit, strict=True).explain(*specs)
+        report = wrapped.explain(*specs)
         loops = sum("loop" in entry for entry in json.loads(report.to_json())["entries"])
         outcome = f"{loops:,} loop{'s' * (loops != 1)}"
     except tf_xopt.MemoryLimitError:

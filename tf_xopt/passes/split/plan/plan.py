@@ -47,7 +47,7 @@ class Price(NamedTuple):
     peak: int  # in bytes, the libraries' included
     library: int = 0  # the part of the peak that libraries allocate, and keep
     peak_outside_loops: int = 0  # smaller tiles cannot bring the peak below this
-    has_hopeless_part: bool = False  # whether a plan that is nested in it is hopeless
+    is_given_up: bool = False  # for a hopeless plan nested in it, or for leaving its loops almost no room
     tensor_sizes: frozenset[int] = frozenset()  # of what it allocates, which decide the allocator's waste
     tensors_at_peak: tuple[int, ...] = ()  # the sizes of the stored tensors that are live at the peak
     loop_at_peak: int = 0  # the working memory of the generated loop that runs then, if one does
@@ -155,8 +155,8 @@ class Plan:
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether it, or a plan in it, is over its budget whatever its tiles, which are then not chosen."""
-        return self.price.peak_outside_loops > self.budget or self.price.has_hopeless_part
+        """Whether no tiles could make it fit, or the search gave up. Its tiles are then not all chosen."""
+        return self.price.peak_outside_loops > self.budget or self.price.is_given_up
 
     @property
     def least_peak(self) -> int:

@@ -47,9 +47,7 @@ class Pricer:
     def priced(self, steps: Sequence[Step]) -> Plan:
         heap, run = self.simulate(steps)
         price = self._price(heap, run, steps)
-        price = price._replace(
-            has_hopeless_part=any(p.is_hopeless for step in steps for p in nested_plans(step))
-        )
+        price = price._replace(is_given_up=any(p.is_hopeless for step in steps for p in nested_plans(step)))
         return replace(self._plan, steps=tuple(steps), price=price)
 
     def lower_bound(self) -> Price:

@@ -33,6 +33,7 @@ _PATIENCE_IN_TRIP, _PATIENCE = 2, 4
 _PROGRESS = 0.98  # a peak below this share of the lowest so far
 # The shares of its room that a loop is given, one after another, while the whole plan does not fit.
 _SHARES_OF_ROOM = (1, 0.9, 0.5, 0.2)
+_LEAST_SPARE = 0.02  # of the budget. With less, a lower cap would spend long on loops that seldom fit
 _FAR_OVER = 1.5  # a lower cap also regroups the loops, which seldom gains more than this factor
 _LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the graph leaves it less
 
@@ -61,7 +62,7 @@ class Planner:
         closest: Plan | None = None
         patience = _PATIENCE_IN_TRIP if self.depth else _PATIENCE
         for cap in self._caps(graph, budget):
-            plan = self._attempt(graph, budget, role, cap)
+            plan = self._attempt(graph, budget, role, cap, _LEAST_SPARE * budget if closest else 0)
             if plan.fits:
                 return plan
             self.effort.nodes -= len(graph.nodes) if self.depth else 0
@@ -99,11 +100,12 @@ class Planner:
             cap = min(cap / _CAP_STEP, max(smaller) - 1)
             yield cap
 
-    def _attempt(self, graph: Graph, budget: float, role: Role, cap: float) -> Plan:
+    def _attempt(self, graph: Graph, budget: float, role: Role, cap: float, spare: float) -> Plan:
+        """It gives up before sizing the loops unless the rest leaves them `spare` bytes of the budget."""
         choice = self._choose(graph, budget, cap)
         left_whole = choice.left_whole(self._always_stored(cap))
         outline = Plan(choice.graph, self.backend, steps_of(choice), role, budget, left_whole=left_whole)
-        plan = self._sized(outline, choice)
+        plan = self._sized(outline, choice, spare)
         if plan.changes_graph or choice.graph is graph:
             return plan
         # The graph was prepared for loops that it did not get.
@@ -136,11 +138,13 @@ class Planner:
             choice = choose_consistently(decomposed, limits, self.backend, self.merges_loops)
         return choice
 
-    def _sized(self, outline: Plan, choice: Choice) -> Plan:
+    def _sized(self, outline: Plan, choice: Choice, least_spare: float) -> Plan:
         """The outline with a tile for each loop and a plan for each nested graph, priced."""
         pricer, steps, budget = Pricer(outline, self.scheduler), list(outline.steps), outline.budget
         if pricer.peak_outside_loops > budget:
             return replace(outline, price=pricer.lower_bound())
+        if pricer.peak_outside_loops > budget - least_spare and pricer.sketch.runners:
+            return replace(outline, price=pricer.lower_bound()._replace(is_given_up=True))
         sizers = {
             position: self.sizer(step.body, choice.model(step.body))
             for position, step in enumerate(steps)

@@ -12,7 +12,7 @@ _PRECISION = 1.07
 _ROOM_FOR_LOOPS = 1.2  # a limit is tried this far above what the graph needs outside its loops
 _MOST_TRIES = 24
 # Once a limit works, the search goes on for as many tries as plan this many nodes in all.
-_NODES_TO_REFINE = 1000
+_NODES_TO_REFINE = 600
 
 
 class Need(NamedTuple):
