@@ -53,7 +53,7 @@ class Literal:
         else:
             self.type = TensorType(dtype_from(proto.dtype), tuple(d.size for d in proto.tensor_shape.dim))
             if self.type.dtype.is_plain and self.type.size <= SMALL:
-                array = tf.make_ndarray(proto)
+                array = _small_array(type(proto), proto.SerializeToString()).copy()
         self.array = array
         self._key = id(self) if array is None else (self.type, array.tobytes())
 
@@ -79,6 +79,12 @@ class Literal:
 
     def __repr__(self) -> str:
         return str(self.type) if self.array is None or self.array.size > 8 else str(self.array.tolist())
+
+
+@functools.lru_cache(maxsize=1024)
+def _small_array(message: Any, serialised: bytes) -> np.ndarray:
+    """A traced graph repeats the same few axes and scalars thousands of times."""
+    return np.asarray(tf.make_ndarray(message.FromString(serialised)))
 
 
 @functools.cache

@@ -218,6 +218,7 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.collect(1)  # left to itself, the collector would scan the new objects once for each generation
             gc.enable()
 
 

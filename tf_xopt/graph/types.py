@@ -113,7 +113,13 @@ class TensorType(NamedTuple):
 
 
 def type_of(array: np.ndarray) -> TensorType:
-    return TensorType(DType(array.dtype.name), array.shape)
+    return TensorType(_named(array.dtype), array.shape)
+
+
+@functools.cache
+def _named(dtype: np.dtype[Any]) -> DType:
+    """NumPy works the name out anew on each use."""
+    return DType(dtype.name)
 
 
 def shape_from(dims: Any) -> Shape | None:
