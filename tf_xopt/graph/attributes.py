@@ -53,7 +53,7 @@ class Literal:
         else:
             self.type = TensorType(dtype_from(proto.dtype), tuple(d.size for d in proto.tensor_shape.dim))
             if self.type.dtype.is_plain and self.type.size <= SMALL:
-                array = _small_array(type(proto), proto.SerializeToString()).copy()
+                array = _small_array(proto.__class__, proto.SerializeToString()).copy()
         self.array = array
         self._key = id(self) if array is None else (self.type, array.tobytes())
 
