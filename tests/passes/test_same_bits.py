@@ -286,6 +286,29 @@ def test_the_gradient_of_a_maximum_in_a_branch_or_loop(name, jit):
     assert check(step, X, Y, tensor_size_threshold=10_000, jit_compile=jit).loops
 
 
+def shifted(k):
+    return tf.nn.relu(k - tf.reduce_min(k)) + k / 8
+
+
+def capped(k, floor):
+    return tf.reduce_sum(tf.minimum(k, tf.maximum(tf.reduce_max(k, 0), floor)))
+
+
+# The gradient gets both a tensor made from the scores and its maximum from the forward pass.
+TWO_SUBJECTS = {
+    "branch": lambda k, x: tf.cond(x[0, 0] < 99, lambda: best(shifted(k)), lambda: tf.reduce_mean(k)),
+    "loop": lambda k, x: repeated(lambda total: total / 2 + best(shifted(k))),
+    "maximum with the state": lambda k, x: repeated(lambda total: capped(shifted(k), tf.tanh(total) - 99)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
+@pytest.mark.parametrize("name", TWO_SUBJECTS)
+def test_the_gradient_of_a_branch_or_loop_that_makes_a_second_subject(name, jit):
+    step = with_gradients(lambda x, y: TWO_SUBJECTS[name](scores(x, y), x))
+    assert check(step, X, Y, tensor_size_threshold=10_000, jit_compile=jit).loops
+
+
 @pytest.mark.parametrize(("name", "limit"), [("branch", "70MB"), ("case", "70MB"), ("loop", "150MB")])
 def test_a_branch_or_loop_needs_no_room_for_the_scores_beside_their_gradient(name, limit):
     step = with_gradients(lambda x, y: NESTED[name](scores(x, y), x))

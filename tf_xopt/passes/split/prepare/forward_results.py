@@ -24,6 +24,7 @@ from tf_xopt.graph.ir import (
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.subgraphs import with_more_operands
 from tf_xopt.passes.same_bits.meetings import made_from, tags_met_in, tags_of
+from tf_xopt.passes.same_bits.verifier import broken_tags
 from tf_xopt.rules import rule_for
 from tf_xopt.rules.elementwise import ONCE
 
@@ -53,7 +54,9 @@ def with_results_recomputed(graph: Graph, most_bytes: float) -> Graph:
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         return _recomputing(rewriter, node, inputs, found[node]) if node in found else None
 
-    return rewriter.run(visit)
+    # A recomputed tensor may meet a handed-over one that cannot be recomputed, as it reads the loop's state.
+    recomputed = rewriter.run(visit)
+    return graph if broken_tags(recomputed) else recomputed
 
 
 def _handovers(node: Node) -> Iterator[_Handover]:
@@ -115,7 +118,9 @@ def _recomputing(
                 continue
             values = {x: outer[operand] for x, operand in handover.operands.items() if operand in outer}
             for step in (step for step in steps if step.op != PARAMETER):
-                values.update(zip(step.outputs, inner.copy(step, [values[x] for x in step.inputs]).outputs))
+                # Handovers share their steps: x and max(x) must come from one computation of x.
+                copy = inner.copy_once(step, [values[x] for x in step.inputs])
+                values.update(zip(step.outputs, copy.outputs))
             inner.values[received] = values[handover.computed]
         return inner.run(lambda node, inputs: None)
 
