@@ -60,6 +60,11 @@ class Task(NamedTuple):
         reduced = self.rule.reduced
         return bool(reduced) and any(label in reduced for label, _ in self.cuts)
 
+    @property
+    def overhang(self) -> int:
+        """For a sink: how many positions its window starts before its axis, to keep in step with others."""
+        return -self.cuts[0][1].offset
+
     def extent(self, label: Label) -> Size:
         """The length of the axis that has this label, on the result if it is there."""
         rule, node = self.rule, self.node
@@ -248,10 +253,19 @@ class Body:
     def least_tile(self) -> int:
         return max(least_tile(result.sink, self.units) for result in self.results)
 
+    @cached_property
+    def overhangs(self) -> bool:
+        """Whether the first trip must leave out positions before a sink's axis, and so be the remainder."""
+        return any(result.sink.overhang for result in self.results)
+
+    def remainder(self, tile: int) -> int:
+        """The units that go before the loop. A remainder too small to work with takes a whole tile along."""
+        left = number(self.units) % tile
+        return left + tile if left < self.least_tile and (left or self.overhangs) else left
+
 
 def least_tile(sink: Task, units: Size) -> int:
     """The fewest units in a tile that this sink can work with, as a top-k needs k."""
-    if not sink.is_reducing or sink.rule.combiner is None:
-        return 1
-    positions_per_unit = planned(sink.extent(sink.cuts[0][0]) // units)
-    return -(-sink.rule.combiner.least_tile(sink.node) // positions_per_unit)
+    combiner = sink.rule.combiner if sink.is_reducing else None
+    positions = sink.overhang + (combiner.least_tile(sink.node) if combiner else 1)
+    return 1 if positions == 1 else -(-positions // planned(sink.cuts[0][1].scale // units))

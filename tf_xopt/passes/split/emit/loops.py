@@ -12,7 +12,7 @@ from itertools import islice
 from tf_xopt.backends import Backend
 from tf_xopt.backends.backend import Collector, Tiled
 from tf_xopt.graph.attributes import ShapeAttr
-from tf_xopt.graph.extents import planned
+from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter
@@ -34,6 +34,7 @@ class WhileLoop:
         remainder: Graph | None,
         zero: Value,
     ) -> None:
+        assert remainder or not loop.body.overhangs
         self._rewriter, self._loop, self._division = rewriter, loop, division
         self._collectors, self._widths = _collectors(loop, division, backend)
         origin = rewriter.cast(zero, index_type)
@@ -108,10 +109,31 @@ def _collectors(loop: Loop, division: Division, backend: Backend) -> tuple[list[
             continue
         for value in result.values:
             axis = result.axis(value)
-            stride = value.shape[axis] // loop.body.units
-            collectors.append(backend.collector(Tiled(value, axis, stride, division.trips, has_remainder)))
+            stride, overhang = result.sink.cuts[0][1].scale // loop.body.units, result.sink.overhang
+            tiled = Tiled(value, axis, 1 if overhang else stride, division.trips, has_remainder)
+            collector = backend.collector(tiled)
+            collectors.append(_Overhanging(collector, stride, overhang) if overhang else collector)
             widths.append(1)
     return collectors, widths
+
+
+class _Overhanging(Collector):
+    """For a result whose first tile is short. It hands another collector positions in place of units."""
+
+    def __init__(self, inner: Collector, stride: Size, overhang: int) -> None:
+        self._inner, self._stride, self._overhang = inner, stride, overhang
+
+    def start(self, builder: Builder, zero: Value, first: Sequence[Value] | None) -> list[Value]:
+        return self._inner.start(builder, zero, first)
+
+    def step(
+        self, builder: Builder, state: list[Value], new: list[Value], trip: Value, unit: Value
+    ) -> list[Value]:
+        position = builder.plus(builder.times(unit, self._stride), -self._overhang)
+        return self._inner.step(builder, state, new, trip, position)
+
+    def finish(self, builder: Builder, state: list[Value]) -> list[Value]:
+        return self._inner.finish(builder, state)
 
 
 class _Reduction(Collector):

@@ -14,7 +14,6 @@ from tf_xopt.cost import work
 from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Graph, Node, Value
-from tf_xopt.passes.split.plan.plan import remainder
 from tf_xopt.passes.split.tasks import Body, Request, Task
 from tf_xopt.rules import Kind, traits
 from tf_xopt.rules.contractions import copied_operands
@@ -123,6 +122,7 @@ class LoopModel:
         self._stored = {request.value for request in body.reads}
         slices = {request: _bytes_of(request) for request in body.reads if not request.is_whole}
         self._slices = list(slices.values())  # of stored values, which each trip copies
+        self._evened: dict[int, int] = {}
         self._ops: list[_Op] = []
         self._tensors: list[_Tensor] = []
         self._merged_bytes = 0  # by each trip, weighted by the effort of merging
@@ -236,8 +236,9 @@ class LoopModel:
 
     def evened(self, tile: int) -> int:
         """A tile of this size or a little less, but a workable one, that leaves the least remainder."""
-        units = self.body.units if isinstance(self.body.units, int) else 0
-        return _evened(tile, units, self.body.least_tile, self._backend.profile.alignment)
+        if tile not in self._evened:
+            self._evened[tile] = _evened(tile, self.body, self._backend.profile.alignment)
+        return self._evened[tile]
 
     def _outer_tiles(self, longest_flat_tile: int) -> set[int]:
         """The tiles inside which to try a nested loop."""
@@ -292,12 +293,14 @@ def _can_nest(request: Request) -> bool:
     return any(window is None and n > 1 for window, n in zip(request.region, request.value.shape))
 
 
-@functools.lru_cache(maxsize=4096)
-def _evened(tile: int, units: int, least: int, alignment: int) -> int:
-    if tile <= least:
+def _evened(tile: int, body: Body, alignment: int) -> int:
+    if tile <= (least := body.least_tile):
         return least
     lowest = max(least, math.ceil(0.7 * tile))
     candidates = range(tile, lowest - 1, -max(1, (tile - lowest) // 4096))
-    return min(
-        candidates, key=lambda t: (units % t > 0, t % alignment > 0, remainder(t, units, least) * 8 // t)
-    )
+
+    def unevenness(tile: int) -> tuple[int, ...]:
+        left = body.remainder(tile) if isinstance(body.units, int) else 0
+        return left > 0, left > tile, tile % alignment > 0, left * 8 // tile
+
+    return min(candidates, key=unevenness)

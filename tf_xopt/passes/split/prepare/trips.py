@@ -12,21 +12,21 @@ from tf_xopt.graph.extents import Size, number, planned
 from tf_xopt.graph.ir import Graph, Value, post_order
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64, DType, TensorType
-from tf_xopt.passes.split.tasks import Body, Request, Task
+from tf_xopt.passes.split.tasks import Body, Request, Result, Task
 from tf_xopt.rules.regions import Clip, Lookup, Region, Window, Wrap
 from tf_xopt.rules.rule import Positions, Tile, index_type
 from tf_xopt.rules.slicing import take_ranges
 
 
-def trip_graph(body: Body, tile: Size, is_compiled: bool) -> Graph:
-    """From the tile's first unit and the body's operands to the parts of its results."""
-    builder = _TripBuilder(body, tile, is_compiled)
+def trip_graph(body: Body, tile: Size, is_compiled: bool, is_first: bool = False) -> Graph:
+    """From the tile's first unit and the body's operands to the parts of its results.
+
+    The trip that `is_first` starts at unit 0, and leaves out the sinks' overhangs.
+    """
+    builder = _TripBuilder(body, tile, is_compiled, is_first)
     for task in body.order:
         builder.run(task)
-    parts: list[Value] = []
-    for sink, values in body.results:
-        made = builder.made[sink]
-        parts += made if sink.is_reducing else [made[value.index] for value in values]
+    parts = [part for result in body.results for part in builder.parts_of(result)]
     builder.parameters[1:] = [builder.stored[value] for value in body.operands]
     return builder.finish("tile", parts)
 
@@ -42,9 +42,9 @@ def _position_type(body: Body) -> DType:
 
 
 class _TripBuilder(Builder):
-    def __init__(self, body: Body, tile: Size, is_compiled: bool) -> None:
+    def __init__(self, body: Body, tile: Size, is_compiled: bool, is_first: bool) -> None:
         super().__init__(is_compiled)
-        self._body, self._tile = body, tile
+        self._body, self._tile, self._is_first = body, tile, is_first
         self._first_unit = self.parameter(TensorType(_position_type(body), ()))
         self.stored: dict[Value, Value] = {}
         self.made: dict[Task, Sequence[Value]] = {}
@@ -53,9 +53,30 @@ class _TripBuilder(Builder):
     def run(self, task: Task) -> None:
         self.origin, self.device = task.node.origin, task.node.device
         operands = [self._requested(request) for request in self._body.tasks.operands(task)]
-        cuts = {label: self._positions(window) for label, window in task.windows().items()}
+        kept = task
+        if self._is_first and task.is_reducing and task.overhang:
+            [(label, window)] = task.cuts
+            kept = Task(task.node, ((label, window._replace(offset=0, halo=window.offset)),))
+            operands = list(map(self._end_of, operands, self._body.tasks.operands(kept)))
+        cuts = {label: self._positions(window) for label, window in kept.windows().items()}
         tile, combiner = Tile(self, task.node, task.rule, operands, cuts), task.rule.combiner
         self.made[task] = combiner.partial(tile) if combiner and task.is_reducing else tile.build()
+
+    def parts_of(self, result: Result) -> Sequence[Value]:
+        sink, made = result.sink, self.made[result.sink]
+        if sink.is_reducing:
+            return made
+        if not (self._is_first and sink.overhang):
+            return [made[value.index] for value in result.values]
+        size = number(sink.cuts[0][1].size(self._tile, self._body.units)) - sink.overhang
+        return [self.slice_axis(made[v.index], result.axis(v), sink.overhang, size) for v in result.values]
+
+    def _end_of(self, tile: Value, request: Request) -> Value:
+        """The last positions of a tile, as many as the request has."""
+        shape = request.type(self._tile, self._body.units).shape or ()
+        return self.slice(
+            tile, [0 if m == n else number(m) - number(n) for m, n in zip(tile.shape, shape)], shape
+        )
 
     def _requested(self, request: Request) -> Value:
         value, region = request
