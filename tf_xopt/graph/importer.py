@@ -30,6 +30,7 @@ from tf_xopt.graph.ir import (
     behind_identities,
     post_order,
 )
+from tf_xopt.graph.stacks import with_sized_stacks
 from tf_xopt.graph.subgraphs import with_sized_fakes
 from tf_xopt.graph.types import UNKNOWN, Shape, TensorType, refined, with_extents
 
@@ -180,7 +181,10 @@ class Importer:
                 types = [TensorType(UNKNOWN, None)] * count
             else:
                 try:
-                    attrs = self._with_subgraphs(scope, op, attrs, inputs)
+                    loaded = self._with_subgraphs(scope, op, attrs, inputs)
+                    if sized := with_sized_stacks(builder, op, inputs, loaded):
+                        inputs, loaded = sized, self._with_subgraphs(scope, op, attrs, sized)
+                    attrs = loaded
                     types = infer_types(op, inputs, attrs, recorded)
                     if op == "Placeholder":
                         types = [with_extents(types[0], self._unknown_dim)]

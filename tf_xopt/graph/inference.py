@@ -228,8 +228,9 @@ def _held_shape(handle: Value) -> Shape | None:
     return holds.shape if holds and holds.dtype != UNKNOWN else None
 
 
-def _list(dtype: DType, length: Size, element: Shape | None) -> list[TensorType]:
-    holds = TensorType(UNKNOWN, (length,)) if element is None else TensorType(dtype, (length, *element))
+def _list(length: Size, element: TensorType) -> list[TensorType]:
+    shape = element.shape
+    holds = TensorType(UNKNOWN, (length,)) if shape is None else element._replace(shape=(length, *shape))
     return [TensorType(VARIANT, (), holds)]
 
 
@@ -241,7 +242,9 @@ def _length(handle: Value) -> Size:
 def _reserve(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
     dims, length = inputs[0].ints(), inputs[1].ints()
     element = shape_from(dims) if dims is not None and inputs[0].rank and -1 not in dims else None
-    return _list(attrs["element_dtype"], length[0] if length and length[0] >= 0 else Symbol(), element)
+    return _list(
+        length[0] if length and length[0] >= 0 else Symbol(), TensorType(attrs["element_dtype"], element)
+    )
 
 
 def _resource_gather(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
@@ -260,8 +263,8 @@ def _segments(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
 
 
 def _element(inputs: Sequence[Value], attrs: Attrs) -> TensorType:
-    stacked = _held_shape(inputs[0])
-    return TensorType(attrs["element_dtype"], stacked[1:] if stacked else None)
+    stacked, holds = _held_shape(inputs[0]), inputs[0].type.holds
+    return TensorType(attrs["element_dtype"], stacked[1:] if stacked else None, holds and holds.holds)
 
 
 _OWN_RULES: Mapping[str, Callable[[Sequence[Value], Attrs], list[TensorType]]] = {
@@ -276,8 +279,8 @@ _OWN_RULES: Mapping[str, Callable[[Sequence[Value], Attrs], list[TensorType]]] =
     "TensorListReserve": _reserve,
     "EmptyTensorList": _reserve,
     "TensorListFromTensor": lambda x, a: [TensorType(VARIANT, (), x[0].type)],
-    "TensorListSetItem": lambda x, a: _list(x[2].dtype, _length(x[0]), x[2].type.shape),
-    "TensorListPushBack": lambda x, a: _list(x[1].dtype, _length(x[0]), x[1].type.shape),
+    "TensorListSetItem": lambda x, a: _list(_length(x[0]), x[2].type),
+    "TensorListPushBack": lambda x, a: _list(_length(x[0]), x[1].type),
     "TensorListPopBack": lambda x, a: [x[0].type, _element(x, a)],
     "TensorListGetItem": lambda x, a: [_element(x, a)],
     "TensorListStack": lambda x, a: [TensorType(a["element_dtype"], _held_shape(x[0]))],

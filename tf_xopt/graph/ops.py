@@ -45,6 +45,12 @@ class Builder(NodeBuilder):
         assert self._is_compiled is not None
         return self._is_compiled
 
+    def nested(self) -> Builder:
+        """A builder for a graph that the next node runs."""
+        inner = Builder(self._is_compiled)
+        inner.origin, inner.device = self.origin, self.device
+        return inner
+
     def op(self, op: str, *inputs: Value, **attrs: Any) -> Value:
         return self.add(op, inputs, **attrs).output
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tf_xopt.graph.attributes import ShapeAttr
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import BRANCH_OPS, WHILE_OPS, Graph, Node, Value, behind_identities
+from tf_xopt.graph.loops import ORIGINAL_RESULTS
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter
 
@@ -46,6 +47,7 @@ def with_more_operands(
     types = [value.type for value in (attrs["body"].parameters if is_loop else node.outputs)]
     if is_loop:
         attrs["output_shapes"] = tuple(ShapeAttr.of(type.shape) for type in types)
+        attrs.pop(ORIGINAL_RESULTS, None)
     elif len({inner.device for subgraph in node.subgraphs for inner in subgraph.nodes}) == 1:
         # Once a branch is lowered to Switch ops, Grappler can tie a sum of its operands to the wrong side.
         attrs.pop("_lower_using_switch_merge", None)

@@ -105,7 +105,7 @@ class TensorType(NamedTuple):
     def nbytes(self) -> int:
         """To plan with."""
         if self.holds and self.dtype == VARIANT:
-            return self.holds.nbytes
+            return planned(self.size) * self.holds.nbytes  # a list of lists is stacked to a vector of them
         return planned(self.size) * _size(self.dtype)
 
     def __str__(self) -> str:

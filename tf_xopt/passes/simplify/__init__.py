@@ -5,7 +5,7 @@ from __future__ import annotations
 from tf_xopt.graph.ir import READ_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context, everywhere
-from tf_xopt.passes.simplify import control_edges, control_flow, draws, sorting
+from tf_xopt.passes.simplify import control_edges, control_flow, draws, sorting, stacks
 from tf_xopt.passes.simplify.identities import simpler
 from tf_xopt.rules import traits
 
@@ -47,5 +47,5 @@ def _simplify(graph: Graph, context: Context) -> Graph:
             return rewriter.copy_once(node, inputs)
         return replacement
 
-    graph = sorting.shorten_sorts(rewriter.run(visit), context)
+    graph = sorting.shorten_sorts(stacks.with_fewer_stacks(rewriter.run(visit)), context)
     return draws.with_constant_draws(graph) if context.backend.is_compiled else graph

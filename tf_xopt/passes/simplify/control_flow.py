@@ -66,21 +66,33 @@ def hoist_reads(graph: Graph) -> Graph:
 
 
 def _only_read(node: Node) -> list[int]:
-    """Positions of the variables that are read, if no variable is used in any other way."""
+    """Positions of the variables that are read, and that cannot be one that is used in any other way."""
     if not node.subgraphs or node.op not in (*WHILE_OPS, *BRANCH_OPS) or runs_unseen_code(node):
         return []
-    read = set()
+    read, others = set(), []
     for subgraph in node.subgraphs:
         positions = {parameter: i for i, parameter in enumerate(subgraph.parameters)}
         for inner in subgraph.nodes:
             used = [behind_identities(x) for x in inner.inputs if x.dtype == RESOURCE]
-            # Two handles can name one variable, so a write to any of them rules out all.
-            if used and inner.op not in ("ReadVariableOp", "Identity") and not inner.is_pure:
-                return []
+            if inner.op not in ("ReadVariableOp", "Identity") and not inner.is_pure:
+                others += used
             if inner.op == "ReadVariableOp" and used[0] in positions:
                 read.add(positions[used[0]])
     if node.op in WHILE_OPS:
         read.intersection_update(invariant_operands(node))
     # A variable that the graph itself declares may be uninitialised, with a branch to guard the read.
     handles = {i: behind_identities(node.passed_inputs[i]) for i in sorted(read)}
-    return [i for i, h in handles.items() if h.op == PARAMETER and h.type.holds and h.type.holds.is_static]
+    return [
+        i
+        for i, handle in handles.items()
+        if handle.op == PARAMETER and handle.type.holds and handle.type.holds.is_static
+        if not any(_may_be_one(handle, other) for other in others)
+    ]
+
+
+def _may_be_one(handle: Value, other: Value) -> bool:
+    """Two handles can name one variable, unless they hold different types or shapes."""
+    ours, theirs = handle.type.holds, other.type.holds
+    if ours is None or theirs is None or not theirs.dtype.is_plain:
+        return True
+    return ours.dtype == theirs.dtype and (ours.shape == theirs.shape or not theirs.is_static)

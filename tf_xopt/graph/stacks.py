@@ -1,0 +1,135 @@
+"""The lists through which a loop hands its intermediates to its gradient, and ops on tensor lists.
+
+The forward loop pushes one element on each such *stack* in every trip, and the backward loop pops one.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_xopt.graph.attributes import Literal
+from tf_xopt.graph.builder import NodeBuilder
+from tf_xopt.graph.extents import Size
+from tf_xopt.graph.ir import Graph, Node, Value, behind_identities
+from tf_xopt.graph.loops import is_users_loop
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.trip_counts import is_loop, trip_bound
+from tf_xopt.graph.types import INT32, VARIANT, TensorType
+
+# What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
+_STACK_NAME = re.compile(r"/accumulator(_\d+)?$")
+
+
+class Stack(NamedTuple):
+    filled: Value  # the forward loop's result
+    position: int  # in the backward loop's state
+    pushed: Value  # the element, in the forward body
+    popped: Value  # and in the backward one
+
+
+class Tape(NamedTuple):
+    """A loop, its gradient, and the stacks between them."""
+
+    forward: Node
+    backward: Node
+    stacks: list[Stack]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stack.filled.nbytes for stack in self.stacks)
+
+
+def tapes_into(graph: Graph, backward: Node) -> list[Tape]:
+    """One for each loop whose stacks this node pops. Nothing may read what it leaves of them."""
+    tapes: dict[Node, Tape] = {}
+    for stack in _stacks(graph, backward) if is_users_loop(backward) else ():
+        forward = stack.filled.node
+        tapes.setdefault(forward, Tape(forward, backward, [])).stacks.append(stack)
+    return list(tapes.values())
+
+
+def _stacks(graph: Graph, backward: Node) -> Iterator[Stack]:
+    for position, operand in enumerate(backward.inputs):
+        filled, left = behind_identities(operand), backward.outputs[position]
+        if operand.dtype != VARIANT or not is_users_loop(filled.node):
+            continue
+        push = sole_update(filled.node, filled.index, "TensorListPushBack")
+        pop = sole_update(backward, position, "TensorListPopBack")
+        is_fresh = behind_identities(filled.node.inputs[filled.index]).op == "EmptyTensorList"
+        if push and pop and is_fresh and not graph.consumers[left] and left not in graph.outputs:
+            yield Stack(filled, position, push.inputs[1], pop.outputs[1])
+
+
+def sole_update(loop: Node, position: int, op: str) -> Node | None:
+    """The node of this op that every trip applies to a list in the state, if nothing else touches that."""
+    body, cond = loop.attrs["body"], loop.attrs["cond"]
+    way = [body.outputs[position]]
+    while way[-1].op in ("Identity", op) and not way[-1].index:
+        way.append(way[-1].node.inputs[0])
+    updates = [value.node for value in way if value.op == op]
+    is_private = all(
+        len(body.consumers[value]) + body.outputs.count(value) == 1 and value.node not in body.awaited
+        for value in way
+    )
+    is_sole = way[-1] is body.parameters[position] and len(updates) == 1 and is_private
+    return updates[0] if is_sole and not cond.consumers[cond.parameters[position]] else None
+
+
+def with_sized_stacks(
+    builder: NodeBuilder, op: str, operands: Sequence[Value], attrs: Mapping[str, Any]
+) -> list[Value] | None:
+    """For a loop whose trips are bounded, operands in which each stack of no stated capacity has that one.
+
+    None if there is no such stack. TensorFlow states the capacity only if it is given maximum_iterations.
+    """
+    loop = Node(op, operands, attrs, [], is_pure=False)
+    unsized = [
+        i
+        for i, x in enumerate(operands)
+        if x.op == "EmptyTensorList" and _STACK_NAME.search(x.node.name) and x.node.inputs[1].ints() == [-1]
+    ]
+    bound = trip_bound(loop) if unsized and is_loop(loop) else None
+    if bound is None or not 0 < bound.most < 2**31:
+        return None
+    sized, length = list(operands), Literal(np.array(bound.most, np.int32))
+    capacity = builder.add("Const", (), [length.type], dtype=INT32, value=length).output
+    for i in (i for i in unsized if sole_update(loop, i, "TensorListPushBack")):
+        empty = operands[i].node
+        sized[i] = builder.add(empty.op, [empty.inputs[0], capacity], **empty.attrs).output
+    return sized
+
+
+def list_type(length: Size, element: TensorType) -> TensorType:
+    assert element.shape is not None
+    return TensorType(VARIANT, (), element._replace(shape=(length, *element.shape)))
+
+
+def new_list(builder: Builder, op: str, length: int, element: TensorType) -> Value:
+    """`op` is EmptyTensorList for a list to push on, or TensorListReserve for one to set items of."""
+    operands = [builder.constant(element.shape, INT32), builder.constant(length, INT32)]
+    return builder.add(op, operands, [list_type(length, element)], element_dtype=element.dtype).output
+
+
+def pushed(builder: Builder, items: Value, element: Value) -> Value:
+    return builder.add("TensorListPushBack", [items, element], [items.type]).output
+
+
+def popped(builder: Builder, items: Value, element: TensorType) -> tuple[Value, ...]:
+    """The rest of the list, and its last item."""
+    operands = [items, builder.ints(-1)]
+    return builder.add(
+        "TensorListPopBack", operands, [items.type, element], element_dtype=element.dtype
+    ).outputs
+
+
+def with_item(builder: Builder, items: Value, index: Value, element: Value) -> Value:
+    return builder.add("TensorListSetItem", [items, builder.cast(index, INT32), element], [items.type]).output
+
+
+def item(builder: Builder, items: Value, index: Value, element: TensorType) -> Value:
+    operands = [items, builder.cast(index, INT32), builder.constant(element.shape, INT32)]
+    return builder.add("TensorListGetItem", operands, [element], element_dtype=element.dtype).output
