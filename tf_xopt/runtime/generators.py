@@ -72,7 +72,8 @@ class Generators:
 
     def _callback(self, node: Node, scope: str) -> tf_internals.Callback:
         # The name is the same whether or not a plan's shapes let it inline the op's branch.
-        key = scope + node.origin.name, node.attrs.get(DRAWN_IN)
+        # A plan that tiles the draw has another op by that name, which draws only its key.
+        key = scope + node.origin.name, node.attrs.get(DRAWN_IN), node.op, node.output.dtype
         if key not in self._callbacks:
             draw = functools.partial(_draw, _alone(node), node.device or self._device)
             dtypes = [tf.as_dtype(str(value.dtype)) for value in node.outputs]
