@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph
 from tf_xopt.graph.stacks import tapes_into
 from tf_xopt.passes.context import Note
-from tf_xopt.passes.split.prepare.segments import segments_in, why_unsegmented, with_segments
+from tf_xopt.passes.split.prepare.user_loops.segments import segments_in, why_unsegmented, with_segments
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.sizes import format_size
 
 _NOTABLE_BYTES = 2**20
 
 
-def loop_forms(graph: Graph, most_bytes: float) -> list[Graph]:
+class Form(NamedTuple):
+    graph: Graph
+    needs_tiles: bool  # if so it has ops of our own, and must be dropped unless its plan has a generated loop
+
+
+def loop_forms(graph: Graph, most_bytes: float, backend: Backend) -> list[Form]:
     """Graphs that compute the same, in which the loops with lists above this size can take less."""
-    return [form for form in [with_segments(graph, most_bytes)] if form is not graph]
+    return [form for form in [Form(with_segments(graph, most_bytes), False)] if form.graph is not graph]
 
 
 def loop_notes(graph: Graph) -> Iterator[Note]:
