@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.split.prepare.draws import with_cuttable_draws
 
 
-def with_cuttable_ops(graph: Graph, cap: float, budget: float, is_compiled: bool) -> Graph:
+def with_cuttable_ops(graph: Graph, cap: float, budget: float, backend: Backend) -> Graph:
     """For a plan that stores no tensor above `cap`; the same object if nothing is in its way."""
-    return with_cuttable_draws(graph, cap, budget, is_compiled)
+    return with_cuttable_draws(graph, cap, budget, backend.is_compiled)
