@@ -8,6 +8,7 @@ from tf_xopt.backends.profiles import Profile
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import WHILE_OPS, Graph, Node
 from tf_xopt.rules import Kind, rule_for, traits
+from tf_xopt.rules.random import stateful_flops
 
 
 def flops(graph: Graph) -> int:
@@ -20,6 +21,8 @@ def flops(graph: Graph) -> int:
         elif node.subgraphs:
             nested = [flops(subgraph) for subgraph in node.subgraphs]
             total += sum(nested) * (node.trips or 1) if node.op in WHILE_OPS else max(nested)
+        else:
+            total += stateful_flops(node)
     return total
 
 

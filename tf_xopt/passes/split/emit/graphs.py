@@ -38,8 +38,14 @@ class Emitter:
         """The plan's own graph, and the same object, if there is nothing to do."""
         return self._lowered(plan, Place.OUTSIDE if plan.changes_graph else Place.NO_LOOPS)
 
-    def trip(self, loop: Loop, units: Size, inner: Plan | None, backend: Backend) -> Graph:
-        graph = self._steps(inner, Place.BODY) if inner else trip_graph(loop.body, units, backend.is_compiled)
+    def trip(
+        self, loop: Loop, units: Size, inner: Plan | None, backend: Backend, is_first: bool = False
+    ) -> Graph:
+        graph = (
+            self._steps(inner, Place.BODY)
+            if inner
+            else trip_graph(loop.body, units, backend.is_compiled, is_first)
+        )
         return self._lowerer.trip(graph, backend, loop.is_turned)
 
     def loop(self, rewriter: Rewriter, loop: Loop, division: Division, zero: Value, backend: Backend) -> Node:
@@ -51,7 +57,11 @@ class Emitter:
             key = part, loop.body.work, division, loop.is_turned, backend
             return shared[key] if key in shared else shared.setdefault(key, build())
 
-        first = once("first", lambda: self.trip(loop, left, loop.inner_remainder, backend)) if left else None
+        first = (
+            once("first", lambda: self.trip(loop, left, loop.inner_remainder, backend, True))
+            if left
+            else None
+        )
         trip = once("trip", lambda: self.trip(loop, tile, loop.inner, backend))
         built = WhileLoop(rewriter, loop, division, backend, trip.parameters[0].dtype, first, zero)
         body = once("body", lambda: built.body(trip))

@@ -90,7 +90,7 @@ class Loop:
         """XLA clamps a slice with a moving start, so a short last trip would count rows twice."""
         tile, units, least = self.tile, self.body.units, self.body.least_tile
         if isinstance(units, int):
-            left = remainder(tile, units, least)
+            left = self.body.remainder(tile)
             return Division(tile, left, (units - left) // tile)
         # The remainder takes at least `least` units, if there are so many, and the trips take the rest.
         after_least = units.planned - least
@@ -109,12 +109,6 @@ class Loop:
         if combiner.drifts and self.division.trips > _MOST_NARROW_TRIPS and not node.output.dtype.is_half:
             return [type._replace(dtype=type.dtype.wider) for type in types]
         return types
-
-
-def remainder(tile: int, units: int, least_tile: int) -> int:
-    """The units that go before the loop. A remainder too small to work with takes a whole tile along."""
-    left = units % tile
-    return left + tile if 0 < left < least_tile else left
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tf_xopt.passes.split.plan.recipes import Choice, Limits
 from tf_xopt.passes.split.plan.sizing import Sizer
 from tf_xopt.passes.split.plan.steps import steps_of
 from tf_xopt.passes.split.plan.timing import LoopModel
+from tf_xopt.passes.split.prepare.cuttable import with_cuttable_ops
 from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
 from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
 from tf_xopt.passes.split.tasks import Body
@@ -120,6 +121,7 @@ class Planner:
 
     def _choose(self, graph: Graph, budget: float, cap: float) -> Choice:
         """The recipes and their loops, on the graph as it had to be prepared for them."""
+        graph = with_cuttable_ops(graph, cap, budget, self.backend)
         limits = Limits(
             always_stored=self._always_stored(cap),
             cap=cap,

@@ -44,7 +44,9 @@ class Sizer:
     ) -> None:
         self._model, self._body, self._backend = model, body, backend
         self._ceiling, self._scheduler, self._plan_trip = ceiling, scheduler, plan_trip
-        self._trip_graph = functools.cache(lambda tile: trip_graph(body, tile, backend.is_compiled))
+        self._trip_graph = functools.cache(
+            lambda tile, is_first=False: trip_graph(body, tile, backend.is_compiled, is_first)
+        )
 
     def fastest(self, room: float, may_nest: bool) -> Loop:
         """The loop that is expected to be fastest within the room, or else one that comes close to it."""
@@ -87,7 +89,7 @@ class Sizer:
             [inner.price],
         )
         if left and not inner.is_hopeless:
-            first = self._plan_trip(self._trip_graph(left), room, self._ceiling_in(room))
+            first = self._plan_trip(self._trip_graph(left, True), room, self._ceiling_in(room))
             loop, prices = (
                 replace(loop, inner_remainder=first if first.changes_graph else None),
                 [*prices, first.price],
