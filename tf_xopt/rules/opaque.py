@@ -12,6 +12,7 @@ traits.GIVEN.declare([PARAMETER, EXTENTS, *PLACEHOLDERS, "Const", "ReadVariableO
 traits.ALIAS.declare("EnsureShape IdentityN CheckNumerics XlaOptimizationBarrier")
 traits.BARRIER.declare("XlaOptimizationBarrier")
 traits.UPDATE.declare("XlaDynamicUpdateSlice TensorListSetItem TensorListPushBack TensorListPopBack")
+traits.COPIES_LIST.declare("TensorListFromTensor TensorListStack TensorListConcatV2 TensorListSplit AddN")
 traits.LOOP.declare(WHILE_OPS)
 traits.WRITES_VARIABLE.declare("AssignVariableOp")
 traits.READS_SHAPE.declare("Shape ShapeN Size Rank")

@@ -47,6 +47,7 @@ SLICES = Trait()
 JOINS = Trait()  # its result is its operands side by side
 GATHERS = Trait()  # reads positions that an operand lists, and on the executor raises if one is out of range
 KEEPS_MAGNITUDES = Trait()  # its result holds elements of its first operand, unchanged but for their sign
+COPIES_LIST = Trait()  # it reads or writes every item of a tensor list, and not just one
 COMPOSITE = Trait()  # the splitter can spell it out in other ops, to cut an axis that its rule keeps whole
 READS_SHAPE = Trait()  # its result depends on its operand's shape alone
 STEERS_GRADIENT = Trait()  # an identity that is there for the gradient's sake
