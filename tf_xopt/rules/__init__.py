@@ -9,6 +9,7 @@ from tf_xopt.rules import (  # noqa: F401 (importing a family registers it)
     linear_algebra,
     neural,
     opaque,
+    paired_indexing,
     random,
     reductions,
     slicing,

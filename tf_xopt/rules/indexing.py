@@ -16,7 +16,7 @@ _SEGMENT_COMBINERS = {
     "UnsortedSegmentMax": combiners.Extreme("Max"),
     "UnsortedSegmentMin": combiners.Extreme("Min"),
 }
-_EFFORT = 20  # positions that are not known in advance defeat vector instructions
+SCATTER_EFFORT = 20  # positions that are not known in advance defeat vector instructions
 
 traits.DATA_OPERANDS.update(
     OneHot=1, GatherV2=2, GatherNd=2, SegmentSum=2, SegmentMean=2, UnsortedSegmentSum=2, ScatterNd=2
@@ -92,13 +92,15 @@ def _one_hot(node: Node) -> Rule:
 def _unsorted_segments(node: Node) -> Rule:
     data, ids = axes(node.inputs[0]), node.inputs[1].rank
     combiner = _SEGMENT_COMBINERS[node.op]
-    return Rule(Kind.OTHER, [data, data[:ids]], [(None, *data[ids:])], node.inputs[0].size, _EFFORT, combiner)
+    return Rule(
+        Kind.OTHER, [data, data[:ids]], [(None, *data[ids:])], node.inputs[0].size, SCATTER_EFFORT, combiner
+    )
 
 
 @describes("SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd SegmentSumV2", "any axis but the first")
 def _sorted_segments(node: Node) -> Rule:
     labels = axes(node.output, [0])
-    return Rule(Kind.OTHER, [labels], [labels], node.inputs[0].size, _EFFORT)
+    return Rule(Kind.OTHER, [labels], [labels], node.inputs[0].size, SCATTER_EFFORT)
 
 
 @describes("ScatterNd", "any axis of the updates")
@@ -113,4 +115,4 @@ def _scatter_nd(node: Node) -> Rule | None:
         return tile.apply([*tile.operands[:2], tile.builder.constant(tile.shape(), indices.dtype)])
 
     operands = [(*labels[:listed], None), labels]
-    return Rule(Kind.OTHER, operands, [result], updates.size, _EFFORT, combiners.SUM, rebuild)
+    return Rule(Kind.OTHER, operands, [result], updates.size, SCATTER_EFFORT, combiners.SUM, rebuild)
