@@ -12,6 +12,7 @@ import numpy as np
 
 from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.attributes import FunctionRef
+from tf_xopt.graph.batch_offsets import mark_batch_offsets
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.counts import WideCounts
 from tf_xopt.graph.extents import Symbol
@@ -150,6 +151,7 @@ class Importer:
         first = len(scope.builder.nodes)
         for name in order:
             self._add_node(scope, by_name[name], used)
+        mark_batch_offsets(scope.builder.nodes[first:])
         return [node for node in scope.builder.nodes[first:] if _acts(node)]
 
     def _add_node(self, scope: _Scope, node_def: Any, outputs_used: Callable[[], Mapping[str, int]]) -> None:
