@@ -207,6 +207,8 @@ def _own_inference(op: str, inputs: Sequence[Value], attrs: Attrs) -> list[Tenso
             return [common_type([v.type for v in values]) for values in zip(*(g.outputs for g in branches))]
     if isinstance(attrs.get("f"), Graph):
         return [value.type for value in attrs["f"].outputs]
+    if op in ("AddN", "ZerosLike") and inputs[0].dtype == VARIANT:
+        return [max((x.type for x in inputs), key=lambda type: bool(type.holds and type.holds.is_static))]
     return _OWN_RULES[op](inputs, attrs) if op in _OWN_RULES else None
 
 

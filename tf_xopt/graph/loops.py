@@ -10,7 +10,7 @@ from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, invariant_operands, 
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.trip_counts import is_loop
-from tf_xopt.graph.types import TensorType
+from tf_xopt.graph.types import VARIANT, TensorType
 
 # TensorFlow differentiates only this many of a loop's results, or all if the attribute is missing.
 ORIGINAL_RESULTS = "_num_original_outputs"
@@ -158,7 +158,7 @@ def with_state(builder: Builder, loop: Node, kept: Sequence[int], operands: Sequ
 
 
 def without_dead_state(graph: Graph) -> Graph:
-    """Of the user's loops in this very graph. One that would only lose what it hands on stays as it is."""
+    """Of the user's loops in this very graph. One that would only lose tensors that it hands on is kept."""
     if not any(map(is_users_loop, graph.nodes)):
         return graph
     values, nodes = set(graph.outputs), {*graph.effects}
@@ -198,4 +198,7 @@ def _state_to_keep(loop: Node, read: Container[Value]) -> list[int] | None:
 def _loses_much(loop: Node, dropped: Collection[int]) -> bool:
     unchanged = set(invariant_operands(loop))
     parameters = loop.attrs["body"].parameters
-    return any(i not in unchanged and parameters[i].contents is None for i in dropped)
+    return any(
+        parameters[i].dtype == VARIANT or (i not in unchanged and parameters[i].contents is None)
+        for i in dropped
+    )

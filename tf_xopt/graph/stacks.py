@@ -13,7 +13,7 @@ import numpy as np
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.builder import NodeBuilder
-from tf_xopt.graph.extents import Size
+from tf_xopt.graph.extents import Size, has_extents
 from tf_xopt.graph.ir import Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.ops import Builder
@@ -22,6 +22,7 @@ from tf_xopt.graph.types import INT32, VARIANT, TensorType
 
 # What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
 _STACK_NAME = re.compile(r"/accumulator(_\d+)?$")
+RESIZES = "resize_if_index_out_of_bounds"  # an attribute of TensorListSetItem
 
 
 class Stack(NamedTuple):
@@ -103,12 +104,31 @@ def with_sized_stacks(
     return sized
 
 
+def is_list(value: Value) -> bool:
+    return value.dtype == VARIANT and value.type.holds is not None
+
+
+def is_sized(type: TensorType) -> bool:
+    """Whether it is a tensor of numbers whose sizes are all known."""
+    return type.dtype.is_plain and type.is_static and not has_extents(type.shape)
+
+
+def length_of(items: TensorType) -> Size:
+    assert items.holds is not None and items.holds.shape
+    return items.holds.shape[0]
+
+
+def item_type(items: TensorType) -> TensorType:
+    assert items.holds is not None and items.holds.shape
+    return items.holds._replace(shape=items.holds.shape[1:])
+
+
 def list_type(length: Size, element: TensorType) -> TensorType:
     assert element.shape is not None
     return TensorType(VARIANT, (), element._replace(shape=(length, *element.shape)))
 
 
-def new_list(builder: Builder, op: str, length: int, element: TensorType) -> Value:
+def new_list(builder: Builder, op: str, length: Size, element: TensorType) -> Value:
     """`op` is EmptyTensorList for a list to push on, or TensorListReserve for one to set items of."""
     operands = [builder.constant(element.shape, INT32), builder.constant(length, INT32)]
     return builder.add(op, operands, [list_type(length, element)], element_dtype=element.dtype).output
@@ -133,3 +153,20 @@ def with_item(builder: Builder, items: Value, index: Value, element: Value) -> V
 def item(builder: Builder, items: Value, index: Value, element: TensorType) -> Value:
     operands = [items, builder.cast(index, INT32), builder.constant(element.shape, INT32)]
     return builder.add("TensorListGetItem", operands, [element], element_dtype=element.dtype).output
+
+
+def stacked(builder: Builder, items: Value, type: TensorType | None = None) -> Value:
+    """A list's items as one tensor. `type` is the list's, if that says more than its own."""
+    if items.op == "TensorListFromTensor":
+        return items.node.inputs[0]
+    type = type or items.type
+    assert type.holds is not None
+    operands = [items, builder.constant(item_type(type).shape, INT32)]
+    attrs = {"element_dtype": type.holds.dtype, "num_elements": length_of(type)}
+    return builder.add("TensorListStack", operands, [type.holds], **attrs).output
+
+
+def listed(builder: Builder, tensor: Value) -> Value:
+    """A list of a tensor's slices along its first axis."""
+    operands = [tensor, builder.constant(tensor.shape[1:], INT32)]
+    return builder.add("TensorListFromTensor", operands, [TensorType(VARIANT, (), tensor.type)]).output

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tf_xopt.graph.ir import READ_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context, everywhere
-from tf_xopt.passes.simplify import control_edges, control_flow, draws, sorting, stacks
+from tf_xopt.passes.simplify import control_edges, control_flow, draws, lists, sorting, stacks
 from tf_xopt.passes.simplify.identities import simpler
 from tf_xopt.rules import traits
 
@@ -41,7 +41,9 @@ def _simplify(graph: Graph, context: Context) -> Graph:
             return [rewriter.known(value) for value in node.outputs]
         if context.is_stored and node.op in traits.STEERS_GRADIENT:
             return None
-        replacement = simpler(rewriter, node, inputs) if node.is_pure else None
+        replacement = (
+            lists.simpler(rewriter, node, inputs) or simpler(rewriter, node, inputs) if node.is_pure else None
+        )
         # Two reads that wait for the same writes see the same value.
         if replacement is None and node.outputs and (node.is_pure or node.op in READ_OPS):
             return rewriter.copy_once(node, inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tf_xopt.graph.ir import (
     BRANCH_OPS,
@@ -15,6 +16,7 @@ from tf_xopt.graph.ir import (
     invariant_operands,
 )
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
+from tf_xopt.graph.stacks import is_list
 from tf_xopt.graph.subgraphs import with_more_operands
 from tf_xopt.graph.types import RESOURCE
 from tf_xopt.passes.simplify.control_edges import last_before
@@ -26,7 +28,8 @@ def simpler(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Replacement:
     if node.op not in WHILE_OPS:
         return None
     copy = rewriter.copy(node, inputs)
-    rewriter.forward(node, {i: inputs[i] for i in invariant_operands(node) if inputs[i].dtype.is_plain})
+    unchanged = {i: inputs[i] for i in invariant_operands(node)}
+    rewriter.forward(node, {i: x for i, x in unchanged.items() if x.dtype.is_plain or is_list(x)})
     return copy
 
 
@@ -62,7 +65,12 @@ def hoist_reads(graph: Graph) -> Graph:
 
         return with_more_operands(rewriter, node, inputs, reads, use_reads)
 
-    return rewriter.run(visit)
+    hoisted = rewriter.run(visit)
+    # A loop that only read is no effect any more, and as one it would have to run whole.
+    idle = {
+        new for old in hoistable for new in rewriter.stand_ins[old] if new.is_pure and new.op in WHILE_OPS
+    }
+    return replace(hoisted, effects=[node for node in hoisted.effects if node not in idle]).pruned()
 
 
 def _only_read(node: Node) -> list[int]:
