@@ -136,14 +136,16 @@ def test_a_tile_has_only_forward_convolutions(strides, dilations, padding):
         return tf.reduce_sum(tf.sin(tf.nn.conv2d(x, kernel, strides, padding, dilations=dilations)))
 
     arguments = normal(101, 13, 12, 3), 0.1 * normal(3, 2, 3, 32)
-    rewritten = check(with_gradients(loss), *arguments, tensor_size_threshold="100KB")
+    # No kernel but XLA's has these gradients with a dilation, so rounding cannot be bounded in float64.
+    tolerance = None if dilations == 1 else 1e-2
+    rewritten = check(with_gradients(loss), *arguments, tolerance=tolerance, tensor_size_threshold="100KB")
     assert rewritten.loops
     assert not any("Backprop" in op for op in ops_of(rewritten, *arguments))
 
 
 def test_a_convolution_that_is_slow_in_a_loop_is_split_only_for_the_limit():
-    step = with_gradients(lambda x, k: tf.reduce_sum(tf.sin(tf.nn.conv3d(x, k, [1] * 5, "SAME"))))
-    specs = tf.TensorSpec([64, 16, 32, 32, 4]), tf.TensorSpec([3, 3, 3, 4, 16])
+    step = with_gradients(lambda x, k: tf.reduce_sum(tf.sin(tf.nn.conv3d(x, k, [1, 1, 1, 2, 1], "SAME"))))
+    specs = tf.TensorSpec([64, 16, 32, 64, 4]), tf.TensorSpec([3, 3, 3, 4, 16])
     for limit, is_split in (("8GB", False), ("60MB", True)):
         report = tf_xopt.function(step, memory_limit=limit, strict=True).explain(*specs)
         assert ("Backprop" in str(report).partition("cut axis")[2].partition("Left alone")[0]) == is_split

@@ -12,6 +12,7 @@ from tf_xopt.tf_internals import op_def
 raw = tf.raw_ops
 X, Y = normal(7, 5, 11), normal(7, 5, 11, seed=1)
 IMAGES, VOLUMES, SQUARES = normal(7, 6, 6, 4), normal(7, 4, 4, 4, 2), normal(7, 5, 5)
+STRIP = normal(1, 13, 11, 1)
 POSITIVE = SQUARES @ tf.linalg.matrix_transpose(SQUARES) + 3 * tf.eye(5)
 TIES = tf.cast(integers(3, 7, 5, 11), "float32")
 COMPLEX = normal(7, 5, 11, dtype="complex64")
@@ -54,6 +55,7 @@ ELEMENTWISE = [
     if op != elementwise.ONCE
 ]
 _WINDOW = {"ksize": [1, 2, 2, 1], "strides": [1, 2, 2, 1], "padding": "VALID"}
+_OVERLAPPING = {"ksize": [1, 3, 4, 1], "strides": [1, 2, 1, 1], "padding": "SAME"}
 _CUBE = {"ksize": [1, 2, 2, 2, 1], "strides": [1, 2, 2, 2, 1], "padding": "VALID"}
 
 
@@ -72,13 +74,10 @@ def _convolutions(name, forward, x, kernel, suffix=""):
     ]
 
 
-def _uniform(shape, dtype, counter=(5, 9)):
+def _uniform(shape, dtype, counter=(5, 9), op="StatelessRandomUniformV2", bounds=()):
     key, counter = tf.constant([77], tf.uint64), tf.constant(np.array(counter, np.uint64))
-    return (
-        "StatelessRandomUniformV2",
-        lambda k, c: call("StatelessRandomUniformV2", shape, k, c, 3, dtype=dtype),
-        (key, counter),
-    )
+    attrs = {} if bounds else {"dtype": dtype}
+    return op, lambda k, c: call(op, shape, k, c, 3, *bounds, **attrs), (key, counter)
 
 
 OTHERS = [
@@ -127,10 +126,12 @@ OTHERS = [
     ("StridedSlice", lambda x: x[1:-1, -2, 9:0:-2], (X,)),
     _gradient("StridedSliceGrad", lambda x: x[:, None, 3::-2, ...], X),
     _gradient("StridedSliceGrad", lambda x: x[..., 2, :], X),
+    _gradient("StridedSliceGrad", lambda x: x[::-1, 1:-1, 2::3], X),
     sample("ReverseV2", X, const=[[0, -1]]),
     sample("Pad", X, const=[[[2, 2], [0, 0], [0, 2]]]),
     sample("PadV2", X, const=([[0, 0], [3, 3], [2, 0]], 4.0)),
-    sample("MirrorPad", X, const=[[[0, 0], [2, 1], [0, 0]]], mode="REFLECT"),
+    *(sample(op, X, const=[[[0, 0], [1, 0], [2, 1]]], mode=mode)
+      for op in ("MirrorPad", "MirrorPadGrad") for mode in ("REFLECT", "SYMMETRIC")),
     ("ConcatV2", lambda *xs: tf.concat(xs, -2), (X, Y[:, :1], Y)),
     ("Split", lambda x: tf.split(x, 5, 1), (X,)),
     ("SplitV", lambda x: tf.split(x, [3, 8], -1), (X,)),
@@ -183,11 +184,26 @@ OTHERS = [
     *(sample(op, VOLUMES, **_CUBE) for op in ("AvgPool3D", "MaxPool3D")),
     *(_gradient(f"{op}Grad", lambda x, op=op: call(op, x, **_WINDOW), IMAGES) for op in ("AvgPool", "MaxPool")),
     *(_gradient(f"{op}Grad", lambda x, op=op: call(op, x, **_CUBE), VOLUMES) for op in ("AvgPool3D", "MaxPool3D")),
+    *_convolutions(
+        "Conv2D", lambda x, k: tf.nn.conv2d(x, k, (3, 1), [[0, 0], [3, 0], [0, 2], [0, 0]]), STRIP, normal(2, 3, 1, 2)),
+    *(sample(op, STRIP, **_OVERLAPPING) for op in ("AvgPool", "MaxPool")),
+    *(_gradient(f"{op}Grad", lambda x, op=op: call(op, x, **_OVERLAPPING), tf.round(STRIP)) for op in ("AvgPool", "MaxPool")),
     sample("LRN", IMAGES, depth_radius=1),
+    _gradient("LRNGrad", lambda x: tf.nn.lrn(x, 1), STRIP),
+    sample("SpaceToBatchND", STRIP, const=([3, 2], [[1, 1], [2, 1]])),
+    sample("BatchToSpaceND", IMAGES[:6], const=([3, 2], [[4, 1], [0, 1]])),
+    *(_gradient(f"{op}Grad", lambda x, op=op: call(op, x, [27, 5], half_pixel_centers=True), STRIP)
+      for op in ("ResizeBilinear", "ResizeNearestNeighbor")),
+    _gradient("ResizeBilinearGrad", lambda x: call("ResizeBilinear", x, [9, 1]), IMAGES[:1, :1, :1]),
+    sample("ResizeBilinear", STRIP[:, :1], const=[[9, 5]]),
+    *(sample(op, STRIP, const=[[40, 5]], align_corners=True) for op in ("ResizeBilinear", "ResizeNearestNeighbor")),
     sample("ExtractImagePatches", IMAGES, ksizes=[1, 2, 2, 1], strides=[1] * 4, rates=[1] * 4, padding="SAME"),
     *(sample(op, IMAGES, block_size=2) for op in ("DepthToSpace", "SpaceToDepth")),
     *(sample(op, IMAGES, const=[[9, 9]], half_pixel_centers=True) for op in ("ResizeBilinear", "ResizeNearestNeighbor")),
     # Random numbers, with tiles that start within a block and a counter that carries
     *(_uniform(shape, dtype) for shape in ([7, 8], [1, 11, 5]) for dtype in ("float32", "float64")),
     _uniform([7, 9], "float32", (2**64 - 3, 1)),
+    *(_uniform([7, 9], "float32", op=f"Stateless{name}NormalV2") for name in ("Random", "Truncated")),
+    _uniform([7, 9], "int32", op="StatelessRandomUniformFullIntV2"),
+    _uniform([7, 9], "int32", op="StatelessRandomUniformIntV2", bounds=(-3, 99)),
 ]  # fmt: skip

@@ -25,7 +25,7 @@ def loops_over(node):
     for label in sorted(rule.free | rule.reduced):
         task = Task.along(node, label)
         scales = [window.scale for request in tasks.operands(task) for window in request.region if window]
-        body = Body((Result(task, node.outputs),), math.gcd(task.extent(label), *scales), {}, tasks)
+        body = Body((Result(task, node.outputs),), math.gcd(task.cuts[0][1].scale, *scales), {}, tasks)
         units, least = body.units, body.least_tile
         for tile in {max(least, 2, units // 8), least if task.is_reducing and units < 99 else units}:
             if 2 * tile <= units:

@@ -1,7 +1,7 @@
 """How the results of tiles along a reduced index are put together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,7 +49,8 @@ class Fold(Combiner):
         wide = dtype.accumulator
         operands = [builder.cast(x, wide) if x.dtype == dtype else x for x in tile.operands]
         attrs = {key: wide if attr == dtype else attr for key, attr in node.attrs.items()}
-        return builder.add(node.op, operands, [TensorType(wide, tile.shape())], **attrs).outputs
+        widened = Node(node.op, node.inputs, attrs, self.state_types(node), is_pure=True)
+        return replace(tile, node=widened, operands=operands).build()
 
     def merge(self, builder: Builder, node: Node, old: State, new: State) -> list[Value]:
         return [builder.map(self.op, old[0], new[0])]

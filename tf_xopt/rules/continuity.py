@@ -66,6 +66,7 @@ _BLENDS = frozenset([
     *_SUMS, *PRODUCT, *CONVOLUTIONS, *FACTORISATIONS, *SOLVES, *SOFTMAXES, DENSE_ENTROPY,
     SPARSE_ENTROPY, EXP_SUM, SPREAD, "Prod", "Cumsum", "Cumprod", "CumulativeLogsumexp", "BiasAddGrad",
     "AvgPool", "AvgPool3D", "AvgPoolGrad", "AvgPool3DGrad", "LRN", "ResizeBilinear", "FusedBatchNormV3",
+    "LRNGrad", "ResizeBilinearGrad", "ResizeNearestNeighborGrad",
     "FusedBatchNormGradV3", "FFT", "IFFT", "RFFT", "IRFFT", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D",
     "ZerosLike", "OnesLike", "Shape", "Size",
 ])  # fmt: skip

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tf_xopt.graph.extents import Size, number, planned
+from tf_xopt.graph.extents import Size, common_divisor, number, planned
 
 # Two strided windows merge only if the hull's step is at least this share of theirs.
 _LEAST_SHARE_OF_STEP = 1 / 4
@@ -85,9 +85,21 @@ class Window(NamedTuple):
             return self
         if self.partitions(length):
             return Window(LOOP, other_length)
-        if not self.is_run or other_length % length or not isinstance(ratio := other_length // length, int):
+        shared = common_divisor(length, other_length)
+        ours, theirs = length // shared, other_length // shared
+        if not (self.is_run and isinstance(ours, int) and isinstance(theirs, int)):
             return None
-        return Window(LOOP, self.scale * ratio, self.offset * ratio, self.halo * ratio)
+        if self.scale % ours or self.offset % ours or self.halo % ours:
+            return None
+        return Window(
+            LOOP, self.scale // ours * theirs, self.offset // ours * theirs, self.halo // ours * theirs
+        )
+
+    def filled(self) -> Window | None:
+        """The shortest run that holds these positions, if they ascend in even steps."""
+        if self.index is not LOOP or self.step < 0:
+            return None
+        return Window(LOOP, self.scale * self.step, self.offset, (self.halo - 1) * self.step + 1)
 
 
 Region = tuple[Window | None, ...]  # a window on each axis, or None where it is whole
@@ -128,7 +140,70 @@ class Listed:
     operand: int
 
 
-IndexMap = Shift | Wrap | Clip | Listed
+@dataclass(frozen=True)
+class Reach:
+    """Position p reads all from `(up * p + low) // down` to `(up * p + high) // down`.
+
+    Those positions in turn read what `then` says, if it is given. Only a run has such a map.
+    """
+
+    up: int
+    down: int
+    low: int
+    high: int
+    then: Reach | None = None
+
+    @staticmethod
+    def sliding(stride: int, span: int, padding: int = 0) -> Reach:
+        """From the places of a sliding window to what it covers. Its first place starts in the padding."""
+        return Reach(stride, 1, -padding, span - 1 - padding)
+
+    @staticmethod
+    def covering(stride: int, span: int, padding: int = 0) -> Reach:
+        """From a position to the places of a sliding window that cover it, or else to the last before it."""
+        return Reach(1, stride, padding - max(span - stride, 0), padding)
+
+    @staticmethod
+    def blocks(size: int) -> Reach:
+        """From a position to the whole block that it lies in."""
+        return Reach(1, size, 0, 0, Reach.sliding(size, size))
+
+    @property
+    def grain(self) -> int:
+        """A run must move by multiples of this from trip to trip, for what it reads to move evenly too."""
+        return self.down // math.gcd(self.up, self.down)
+
+    def first(self, position: int) -> int:
+        return (self.up * position + self.low) // self.down
+
+    def of(self, run: Window) -> Window:
+        assert run.is_run and not run.scale % self.grain
+        first, last = self.first(run.offset), (self.up * (run.offset + run.halo - 1) + self.high) // self.down
+        read = Window(LOOP, run.scale * self.up // self.down, first, last + 1 - first)
+        return self.then.of(read) if self.then else read
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """Position p reads position `p - before`, which is reflected at the ends of an axis of this length."""
+
+    length: int
+    before: int
+    after: int
+
+    def of(self, run: Window) -> Window:
+        """A run is lengthened only if a trip could lack the mirror image of one of its positions."""
+        scale, first = number(run.scale), run.offset - self.before
+        end = first + run.halo  # as `halo` is, this and `first` are relative to the trip's own share
+        below, above = min(self.before, -first), min(self.after, scale + end - self.length)
+        if below > 0:
+            end = max(end, min(below, end + 2 * below))
+        if above > 0:
+            first = min(first, max(self.length - above - scale, first - 2 * above))
+        return Window(LOOP, scale, first, end - first)
+
+
+IndexMap = Shift | Wrap | Clip | Listed | Reach | Mirror
 
 
 @dataclass(frozen=True)
@@ -151,4 +226,6 @@ def mapped(window: Window, map: IndexMap, source: Hashable = None) -> Window:
     """What an op reads of an operand, for this window on its result."""
     if isinstance(map, Shift):
         return window._replace(offset=map.offset + map.step * window.offset, step=map.step * window.step)
+    if isinstance(map, Reach | Mirror):
+        return map.of(window)
     return Window(Lookup(map, window, source), window.scale, halo=window.halo)

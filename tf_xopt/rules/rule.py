@@ -8,16 +8,17 @@ reduced: the rule's combiner merges the tiles' results. An axis labelled None st
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tf_xopt.graph.extents import Extent, Size, UnknownSizeError, fits_int32, has_extents
+from tf_xopt.graph.extents import Extent, Size, UnknownSizeError, fits_int32, has_extents, number
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT32, INT64, DType, Shape, TensorType
-from tf_xopt.rules.regions import IndexMap
+from tf_xopt.rules.regions import IndexMap, Mirror, Reach, Window
 from tf_xopt.rules.traits import Trait, op_names
 
 Label = int
@@ -42,6 +43,7 @@ class Positions:
     size: Size
     start: Value | None = None
     listed: Value | None = None
+    window: Window | None = None
 
     def all(self, builder: Builder) -> Value:
         """As a vector."""
@@ -60,6 +62,8 @@ class Tile:
     rule: Rule
     operands: list[Value]
     cuts: Mapping[Label, Positions]
+    # From an operand's position and one of its axes to what its tile holds there, or None if that is all.
+    read: Callable[[int, int], Positions | None] = lambda operand, axis: None
 
     def shape(self, result: int = 0) -> Shape:
         sizes: dict[Label | None, Size] = {label: cut.size for label, cut in self.cuts.items()}
@@ -76,6 +80,21 @@ class Tile:
         dtype = index_type(*shape)
         listed = self.builder.iota(shape[axis], dtype) if cut is None else cut.all(self.builder)
         return self.builder.along(self.builder.cast(listed, dtype), axis % len(shape), len(shape))
+
+    def masked(self, operand: int, filler: float, tile: Value | None = None) -> Value:
+        """An operand's tile, or another of its shape, with `filler` wherever it lies beyond the operand."""
+        builder, tile = self.builder, tile or self.operands[operand]
+        for axis, length in enumerate(self.node.inputs[operand].shape):
+            if (cut := self.read(operand, axis)) and cut.window and not cut.window.stays_within(length):
+                at = cut.all(builder)
+                is_inside = builder.map("Equal", at, builder.clip(at, 0, number(length) - 1))
+                tile = builder.select(builder.along(is_inside, axis, tile.rank), tile, filler)
+        return tile
+
+    def offset(self, axis: int, operand: int | None = None) -> int:
+        """Where the result's tile, or an operand's, starts on an axis when the loop is at unit 0."""
+        cut = self.cut(axis) if operand is None else self.read(operand, axis)
+        return cut.window.offset if cut and cut.window else 0
 
     def apply(self, operands: Sequence[Value] | None = None, **changed: Any) -> list[Value]:
         """The op itself, on the tile's operands or on others."""
@@ -138,10 +157,21 @@ class Rule:
     needs_runs: bool = False  # whether only windows of consecutive positions will do
     # If `rebuild` makes other ops of a tile: their scratch space, in multiples of the largest tile.
     tile_scratch: float | None = None
+    # For `Kind.OTHER`: whether a tile may reach past its axis, as no value there can make the op raise.
+    may_overreach: bool = False
 
     @cached_property
     def free(self) -> frozenset[Label]:
         return frozenset(label for label in self.results[0] if label is not None)
+
+    @cached_property
+    def grains(self) -> Mapping[Label, int]:
+        """The labels whose index maps take only runs, each with the step in which such a run must move."""
+        grains: dict[Label, int] = {}
+        for (_, label), map in self.index_maps.items():
+            if isinstance(map, Reach | Mirror):
+                grains[label] = math.lcm(grains.get(label, 1), map.grain if isinstance(map, Reach) else 1)
+        return grains
 
     @cached_property
     def reduced(self) -> frozenset[Label]:

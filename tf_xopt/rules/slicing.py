@@ -6,9 +6,9 @@ from itertools import accumulate
 from tf_xopt.graph.extents import Extent, Size, has_extents, number, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.types import Shape
+from tf_xopt.graph.types import Shape, TensorType
 from tf_xopt.rules import traits
-from tf_xopt.rules.regions import Shift, Wrap
+from tf_xopt.rules.regions import IndexMap, Mirror, Reach, Shift, Wrap
 from tf_xopt.rules.rule import Kind, Label, Rule, Tile, axes, describes
 
 traits.DATA_OPERANDS.update(Slice=1, StridedSlice=1, Tile=1, Pad=1)
@@ -108,7 +108,7 @@ def is_whole_slice(gradient: Node) -> bool:
     return gradient.inputs[4].size == gradient.output.size and steps is not None and min(steps, default=1) > 0
 
 
-@describes("StridedSliceGrad", "the axes that the slice takes whole")
+@describes("StridedSliceGrad", "any axis that the slice keeps, unless it skips backwards")
 def _slice_gradient(node: Node) -> Rule | None:
     gradient = node.inputs[4]
     forward = Node(
@@ -120,24 +120,36 @@ def _slice_gradient(node: Node) -> Rule | None:
     ranges, sources = selection
     if has_extents(node.output.shape) and not is_whole_slice(node):
         return None
-    result = axes(
-        node.output, [a for a, r in enumerate(ranges) if r != whole(node.output.shape[a]) or len(r) == 1]
-    )
+    result = axes(node.output, [a for a, r in enumerate(ranges) if len(r) == 1 or r.step < -1])
+    maps: dict[tuple[int, Label], IndexMap] = {
+        (4, a): Reach.covering(r.step, 1, -r.start) if r.step > 1 else Shift(-r.start * r.step, r.step)
+        for a, r in enumerate(ranges)
+        if result[a] is not None and r != whole(node.output.shape[a])
+    }
 
-    def rebuild(tile: Tile) -> Sequence[Value]:
-        builder, shape = tile.builder, tile.shape()
+    def rebuild(tile: Tile) -> Value:
+        builder, part, shape = tile.builder, tile.masked(4, 0), list(tile.shape())
         if is_whole_slice(node):
-            return [builder.reshape(tile.operands[4], shape)]
-        left = [whole(shape[axis]) if axis in tile.cuts else r for axis, r in enumerate(ranges)]
-        bounds = [shape, [r.start for r in left], [max(r.stop, 0) for r in left], [r.step for r in left]]
-        masks = dict.fromkeys(["begin_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
-        masks["end_mask"] = sum(1 << axis for axis, r in enumerate(left) if r.stop < 0)
-        return tile.apply(
-            [*map(builder.ints, bounds), builder.reshape(tile.operands[4], map(len, left))], **masks
-        )
+            return builder.reshape(part, shape)
+        left, starts = list(ranges), [0] * len(shape)
+        for axis in tile.cuts:
+            step, place = max(ranges[axis].step, 1), sources.index(axis)
+            shape[axis] = part.shape[place] * step
+            left[axis] = whole(shape[axis])[::step]
+            if step > 1:
+                starts[axis] = tile.offset(axis) - ranges[axis].start - step * tile.offset(place, 4)
+        part = builder.reshape(part, map(len, left))
+        if left != list(map(whole, shape)):
+            bounds = [[r.start for r in left], [max(r.stop, 0) for r in left], [r.step for r in left]]
+            masks = dict.fromkeys(["begin_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
+            masks["end_mask"] = sum(1 << axis for axis, r in enumerate(left) if r.stop < 0)
+            types = [TensorType(part.dtype, tuple(shape))]
+            operands = [builder.ints(shape), *map(builder.ints, bounds), part]
+            part = builder.add(node.op, operands, types, **masks).output
+        return builder.slice(part, starts, tile.shape())
 
     operand = tuple(None if axis is None else result[axis] for axis in sources)
-    return Rule(Kind.MOVE, [(None,)] * 4 + [operand], [result], rebuild=rebuild)
+    return Rule(Kind.MOVE, [(None,)] * 4 + [operand], [result], rebuild=rebuild, index_maps=maps)
 
 
 @describes("ReverseV2", "any axis")
@@ -177,11 +189,70 @@ def _pad(node: Node) -> Rule | None:
     return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, index_maps=maps)
 
 
-@describes("MirrorPad", "the axes that are not padded")
+@describes("MirrorPad", "any axis")
 def _mirror_pad(node: Node) -> Rule:
+    x, margins = node.inputs[0], node.inputs[1].contents
+    if margins is None:
+        return _by_unpadded_axes(node)
+    edge = int(node.attrs["mode"] == b"SYMMETRIC")  # whether the mirror image repeats the last element
+    maps = {
+        (0, a): Mirror(number(x.shape[a]), *map(int, margins[a])) for a in range(x.rank) if margins[a].any()
+    }
+
+    def rebuild(tile: Tile) -> Value | Sequence[Value]:
+        builder, part, left = tile.builder, tile.operands[0], margins.copy()
+        left[list(tile.cuts)] = 0
+        for axis in (axis for axis in tile.cuts if margins[axis].any()):
+            cut, read = tile.cut(axis), tile.read(0, axis)
+            assert cut and read and read.start
+            at = builder.plus(cut.all(builder), -int(margins[axis, 0]))
+            at = builder.map("Maximum", at, builder.map("Sub", -edge, at))
+            at = builder.map("Minimum", at, builder.map("Sub", 2 * number(x.shape[axis]) - 2 + edge, at))
+            at = builder.clip(builder.map("Sub", at, read.start), 0, number(read.size) - 1)
+            part = builder.gather(part, at, axis)
+        return tile.apply([part, builder.constant(left, node.inputs[1].dtype)]) if left.any() else part
+
+    return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, index_maps=maps)
+
+
+@describes("MirrorPadGrad", "any axis")
+def _mirror_pad_gradient(node: Node) -> Rule:
+    result, margins = node.output, node.inputs[1].contents
+    if margins is None:
+        return _by_unpadded_axes(node)
+    edge = int(node.attrs["mode"] == b"SYMMETRIC")
+    padded = {
+        axis: (int(before), int(after)) for axis, (before, after) in enumerate(margins) if before or after
+    }
+
+    def rebuild(tile: Tile) -> Value | Sequence[Value]:
+        builder, part, left = tile.builder, tile.operands[0], margins.copy()
+        left[list(tile.cuts)] = 0
+        for axis in (axis for axis in tile.cuts if axis in padded):
+            cut, read, (before, after) = tile.cut(axis), tile.read(0, axis), padded[axis]
+            assert cut and read and read.start
+            at, end = cut.all(builder), before + number(result.shape[axis])
+            total = builder.slice_axis(part, axis, 2 * before, cut.size)
+            # For each margin: the sum of a position and of its mirror image there, and the margin's range.
+            for both, first, count in ((before - edge, 0, before), (2 * end - before - 2 + edge, end, after)):
+                image = builder.map("Sub", both, at)
+                is_in_margin = builder.map("Equal", image, builder.clip(image, first, first + count - 1))
+                image = builder.clip(builder.map("Sub", image, read.start), 0, number(read.size) - 1)
+                term = builder.gather(part, image, axis)
+                term = builder.select(builder.along(is_in_margin, axis, part.rank), term, 0)
+                total = builder.map("AddV2", total, term) if count else total
+            part = total
+        return tile.apply([part, builder.constant(left, node.inputs[1].dtype)]) if left.any() else part
+
+    maps = {(0, axis): Reach(1, 1, -before, before + 2 * after) for axis, (before, after) in padded.items()}
+    labels = [axes(result)]
+    return Rule(Kind.OTHER, labels, labels, result.size, rebuild=rebuild, index_maps=maps, may_overreach=True)
+
+
+def _by_unpadded_axes(node: Node) -> Rule:
     x = node.inputs[0]
     labels = axes(x, [axis for axis, n in enumerate(node.output.shape) if n != x.shape[axis]])
-    return Rule(Kind.MOVE, [labels], [labels])
+    return Rule(Kind.MOVE if node.op == "MirrorPad" else Kind.OTHER, [labels], [labels])
 
 
 @describes("ConcatV2", "any axis", traits.JOINS)

@@ -22,7 +22,7 @@ traits.needs_scratch(SPARSE_ENTROPY, traits.widened_operand, xla_cpu=3, xla_gpu=
 def _softmax(node: Node) -> Rule:
     """To cut the last axis, the splitter spells the op out with a running maximum."""
     labels = axes(node.output, [-1])
-    return Rule(Kind.OTHER, [labels], [labels], 5 * node.output.size, 4)
+    return Rule(Kind.OTHER, [labels], [labels], 5 * node.output.size, 4, may_overreach=True)
 
 
 @describes([DENSE_ENTROPY, SPARSE_ENTROPY], "any axis", traits.NORMALISES_ROWS, traits.COMPOSITE)
@@ -35,8 +35,10 @@ def _cross_entropy(node: Node) -> Rule | None:
     def rebuild(tile: Tile) -> Sequence[Value]:
         """XLA's own sparse form stores the labels one-hot, and the log-softmax."""
         builder = tile.builder
-        if node.op != SPARSE_ENTROPY or not builder.is_compiled:
+        if node.op != SPARSE_ENTROPY:
             return tile.apply()
+        if not builder.is_compiled:  # the ordinary kernel raises for a label that is out of range
+            return tile.apply([tile.operands[0], tile.masked(1, 0)])
         x = builder.cast(tile.operands[0], logits.dtype.accumulator)
         shifted = builder.map("Sub", x, builder.reduce("Max", x, [1], keep_dims=True))
         total = builder.reduce("Sum", builder.map("Exp", shifted), [1], keep_dims=True)
@@ -51,6 +53,7 @@ def _cross_entropy(node: Node) -> Rule | None:
         4,
         rebuild=rebuild,
         tile_scratch=0 if node.op == SPARSE_ENTROPY else None,
+        may_overreach=True,
     )
 
 

@@ -8,7 +8,8 @@ from tf_xopt.backends import barriers, layouts
 from tf_xopt.backends.backend import Lowering, Place
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.backends.xla import Xla
-from tf_xopt.backends.xla_cpu.convolutions import forward_form_bytes, with_forward_convolutions
+from tf_xopt.backends.xla_cpu.convolutions import fast_form_bytes, is_slow_as_written, with_fast_convolutions
+from tf_xopt.backends.xla_cpu.counters import with_fenced_counters
 from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
 from tf_xopt.backends.xla_cpu.folding import with_folded_products
 from tf_xopt.backends.xla_cpu.products import with_fast_products
@@ -16,7 +17,7 @@ from tf_xopt.backends.xla_cpu.selection import with_two_level_top_k
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.contractions import is_of_matrices, sums_along_rows
-from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS
+from tf_xopt.rules.neural import CONVOLUTIONS, KERNEL_GRADIENTS
 
 _PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
 # A larger tile that has two readers is stored, where a smaller one would be fused into both.
@@ -45,14 +46,12 @@ class XlaCpu(Xla):
         return 3 * node.inputs[0].nbytes // 2 if maker in (Kind.ELEMENTWISE, Kind.CONTRACTION) else 0
 
     def lowered_bytes(self, node: Node) -> int:
-        return forward_form_bytes(node)
+        return fast_form_bytes(node)
 
     def slowdown_in_loop(self, node: Node) -> float:
         """In a loop, the only fast convolution is a forward one with channels last."""
-        if node.op not in CONVOLUTIONS or forward_form_bytes(node):
-            return 1
-        is_gradient = node.op in IMAGE_GRADIENTS or node.op in KERNEL_GRADIENTS
-        return 30 if is_gradient or node.attrs["data_format"].startswith(b"NC") else 1
+        is_slow = node.op in CONVOLUTIONS and is_slow_as_written(node) and not fast_form_bytes(node)
+        return 30 if is_slow else 1
 
     def slowdown_of_tile(self, tile_bytes: float) -> float:
         return _UNFUSED_SLOWDOWN if tile_bytes > _MOST_SHARED_BYTES else 1
@@ -61,11 +60,12 @@ class XlaCpu(Xla):
     def lowerings(self) -> Sequence[Lowering]:
         return [
             layouts.long_rows(self.profile),
-            Lowering(with_forward_convolutions, Place.TRIP),
+            Lowering(with_fast_convolutions, Place.TRIP),
             Lowering(with_two_level_top_k, Place.FINISHED, takes_memory=True),
             Lowering(with_fast_products, Place.OUTSIDE | Place.BODY, takes_memory=True),
             Lowering(with_folded_products, Place.BODY),
             Lowering(with_fenced_reductions, Place.BODY),
+            Lowering(with_fenced_counters, Place.OUTSIDE | Place.BODY),
             DYNAMIC_SLICES,
         ]
 

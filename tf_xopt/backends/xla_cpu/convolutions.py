@@ -1,129 +1,244 @@
-"""Writes a convolution's gradients in a tile as forward convolutions.
+"""Writes the convolutions of a tile in the forms that are fast inside a loop.
 
-XLA's CPU compiler has a fast kernel for one layout, and converts others to it only outside loops.
+XLA's CPU compiler has a fast kernel for the forward op with channels last, and converts other forms to it
+only outside loops. A depthwise convolution is faster still as a sum of shifted copies of the image.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 from tf_xopt.backends.backend import Site
-from tf_xopt.graph.extents import has_extents, number
+from tf_xopt.graph.extents import has_extents, number, numbers, planned
 from tf_xopt.graph.ir import Graph, Node, Value
-from tf_xopt.graph.ops import Builder, with_dim
+from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import BOOL, INT32, Shape, TensorType
+from tf_xopt.graph.types import TensorType
 from tf_xopt.rules import rule_for
+from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
+from tf_xopt.rules.slicing import take_ranges, whole
+from tf_xopt.rules.sliding import Slide, with_margins
+
+_MOST_COPIES = 64  # of the ops for one tap of a depthwise kernel, one group of channels or one phase
 
 
-def with_forward_convolutions(tile: Graph, site: Site) -> Graph:
-    gradients = {node for node in tile.nodes if 0 < forward_form_bytes(node) <= site.largest_tensor}
-    if not gradients:
+def with_fast_convolutions(tile: Graph, site: Site) -> Graph:
+    slow = {node for node in tile.nodes if 0 < fast_form_bytes(node) <= site.largest_tensor}
+    if not slow:
         return tile
     rewriter = Rewriter(tile)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
-        if node not in gradients:
-            return None
-        if node.op == "Conv2DBackpropFilter":
-            return _kernel_gradient(rewriter, node, inputs[0], inputs[2])
-        return _image_gradient(rewriter, node, inputs[1], inputs[2])
+        return _FastForm(rewriter, Convolution.of(node)).of(inputs) if node in slow else None
 
     return rewriter.run(visit)
 
 
-def forward_form_bytes(node: Node) -> int:
-    """A bound on the padded operand of a convolution's gradient, written as a forward convolution.
+def is_slow_as_written(node: Node) -> bool:
+    """Whether XLA would run a convolution in a loop one multiplication at a time."""
+    is_gradient = node.op in IMAGE_GRADIENTS or node.op in KERNEL_GRADIENTS
+    return is_gradient or node.attrs["data_format"].startswith(b"NC")
 
-    It is zero for an op that has no such form.
-    """
-    if node.op not in ("Conv2DBackpropInput", "Conv2DBackpropFilter") or not rule_for(node):
+
+def fast_form_bytes(node: Node) -> int:
+    """A bound on the largest tensor that the fast form adds. Zero if the op has none, or needs none."""
+    if node.op not in CONVOLUTIONS or not rule_for(node):
         return 0
-    is_for_kernel, attrs = "Filter" in node.op, node.attrs
-    image, kernel = (node.inputs[0], node.output) if is_for_kernel else (node.output, node.inputs[1])
-    if attrs["data_format"] != b"NHWC" or image.shape[3] != kernel.shape[2] or image.dtype.is_half:
+    convolution = Convolution.of(node)
+    _, image, kernel, result = convolution
+    slides, channels = convolution.slides, image.shape[convolution.channel_axis]
+    if not slides or not image.dtype.is_float or has_extents((channels, *kernel.shape)):
         return 0
-    if has_extents((*image.shape[1:], *kernel.shape)):
+    if node.op in KERNEL_GRADIENTS and len(slides) == 3 and slides[1].stride != slides[2].stride:
+        return 0  # strides become dilations, and Conv3D's shape function mixes up the last two of those
+    if convolution.is_depthwise:
+        copies = math.prod(slide.taps for slide in slides)
+    elif node.op in IMAGE_GRADIENTS and not _has_one_tap_in_each_phase(convolution):
+        copies = math.prod(slide.stride for slide in slides)
+    else:
+        copies = number(channels // kernel.shape[-2]) if node.op in KERNEL_GRADIENTS else 1
+    if copies > _MOST_COPIES or not (convolution.is_depthwise or is_slow_as_written(node)):
         return 0
-    sides = [
-        number(max(image.shape[axis], node.inputs[2].shape[axis] * attrs["strides"][axis]))
-        + _span(node, kernel, axis)
-        for axis in (1, 2)
-    ]
-    channels = kernel.shape[2 if is_for_kernel else 3]
-    return TensorType(image.dtype, (image.shape[0], *sides, channels)).nbytes
+    positions = planned(image.shape[0]) * math.prod(slide.length + sum(slide.margins) for slide in slides)
+    elements = positions * number(channels)
+    if node.op in IMAGE_GRADIENTS:
+        places = planned(image.shape[0]) * math.prod(slide.places + slide.span for slide in slides)
+        elements = max(elements, places * number(result.shape[convolution.channel_axis]))
+    return elements * image.dtype.accumulator.size
 
 
-def _span(node: Node, kernel: Value, axis: int) -> int:
-    """How far the kernel reaches beyond its first position."""
-    return (number(kernel.shape[axis - 1]) - 1) * node.attrs["dilations"][axis]
+class _FastForm:
+    """Works with channels last, and with half precision as float32."""
+
+    def __init__(self, builder: Builder, convolution: Convolution) -> None:
+        self._builder, self._convolution = builder, convolution
+        self._slides = [slide._replace(axis=axis) for axis, slide in enumerate(convolution.slides, 1)]
+        self._spatial = [slide.axis for slide in self._slides]
+        self._last = convolution.image.rank - 1
+        self._groups = number(
+            convolution.image.shape[convolution.channel_axis] // convolution.kernel.shape[-2]
+        )
+
+    def of(self, inputs: Sequence[Value]) -> Value:
+        builder, node, channel = self._builder, self._convolution.node, self._convolution.channel_axis
+
+        def widened(x: Value) -> Value:
+            return builder.cast(x, x.dtype.accumulator)
+
+        def turned(x: Value) -> Value:
+            return builder.move_axis(widened(x), channel, self._last)
+
+        if node.op in KERNEL_GRADIENTS:
+            return builder.cast(
+                self._kernel_gradient(turned(inputs[0]), turned(inputs[2])), node.output.dtype
+            )
+        if node.op in IMAGE_GRADIENTS:
+            result = self._image_gradient(widened(inputs[1]), turned(inputs[2]))
+        else:
+            result = self._forward(turned(inputs[0]), widened(inputs[1]), self._slides)
+        if channel != self._last:
+            result = builder.move_axis(builder.fenced(result), self._last, channel)
+        return builder.cast(result, node.output.dtype)
+
+    def _forward(self, image: Value, kernel: Value, slides: Sequence[Slide]) -> Value:
+        if not self._convolution.is_depthwise:
+            return self._dense(image, kernel, slides)
+        builder = self._builder
+        weights = builder.reshape(
+            kernel, (kernel.size // kernel.shape[-2] // kernel.shape[-1], *kernel.shape[-2:])
+        )
+        terms = (
+            builder.map(
+                "Mul", builder.reshape(seen, (*seen.shape, 1)), builder.slice_axis(weights, 0, tap, 1)
+            )
+            for tap, seen in enumerate(self._seen_by_each_tap(image, slides))
+        )
+        total = builder.fold("AddV2", terms)
+        return builder.reshape(total, (*total.shape[:-2], total.shape[-2] * total.shape[-1]))
+
+    def _dense(self, image: Value, kernel: Value, slides: Sequence[Slide]) -> Value:
+        """The barriers keep XLA from folding transposes back in."""
+        builder, margins = self._builder, [_exact_margins(slide) for slide in slides]
+        attrs: dict[str, object] = {"padding": b"VALID"}
+        listed = tuple(n for pair in ((0, 0), *margins, (0, 0)) for n in pair)
+        if len(slides) == 2 and any(listed) and min(listed) >= 0:
+            attrs, margins = {"padding": b"EXPLICIT", "explicit_paddings": listed}, []
+        operands = [with_margins(builder, image, dict(enumerate(margins, 1))), kernel]
+        shape = (image.shape[0], *(slide.places for slide in slides), kernel.shape[-1])
+        return builder.add(
+            f"Conv{len(slides)}D",
+            [builder.fenced(x) for x in operands],
+            [TensorType(image.dtype, shape)],
+            strides=(1, *(slide.stride for slide in slides), 1),
+            dilations=(1, *(slide.dilation for slide in slides), 1),
+            **attrs,
+        ).output
+
+    def _seen_by_each_tap(self, image: Value, slides: Sequence[Slide]) -> Iterator[Value]:
+        builder = self._builder
+        padded = builder.fenced(with_margins(builder, image, {s.axis: _exact_margins(s) for s in slides}))
+        for taps in itertools.product(*(range(slide.taps) for slide in slides)):
+            ranges = [
+                range(tap * s.dilation, s.covered(s.places), s.stride)[: s.places]
+                for tap, s in zip(taps, slides)
+            ]
+            yield take_ranges(builder, padded, [whole(image.shape[0]), *ranges, whole(image.shape[-1])])
+
+    def _kernel_gradient(self, image: Value, gradient: Value) -> Value:
+        builder, shape, last = self._builder, self._convolution.kernel.shape, self._last
+        if self._convolution.is_depthwise:
+            gradient = builder.reshape(gradient, (*gradient.shape[:-1], *shape[-2:]))
+            products = (
+                builder.map("Mul", builder.reshape(seen, (*seen.shape, 1)), gradient)
+                for seen in self._seen_by_each_tap(image, self._slides)
+            )
+            return builder.reshape(
+                builder.stack([builder.reduce("Sum", x, range(last)) for x in products], 0), shape
+            )
+        # The gradient slides over the image, with the batch as their channels.
+        slides = [
+            s._replace(taps=s.places, stride=s.dilation, dilation=s.stride, places=s.taps)
+            for s in self._slides
+        ]
+        parts = [
+            self._dense(
+                builder.transpose(x, [last, *self._spatial, 0]), builder.move_axis(y, 0, last - 1), slides
+            )
+            for x, y in zip(self._by_group(image), self._by_group(gradient))
+        ]
+        return builder.move_axis(builder.concat([builder.fenced(part) for part in parts], last), 0, last - 1)
+
+    def _by_group(self, x: Value) -> list[Value]:
+        width = number(x.shape[-1]) // self._groups
+        return [
+            self._builder.slice_axis(x, self._last, group * width, width) for group in range(self._groups)
+        ]
+
+    def _image_gradient(self, kernel: Value, gradient: Value) -> Value:
+        """Positions a stride apart form a phase, which is a forward convolution with some of the taps."""
+        builder, slides, rank = self._builder, self._slides, len(self._slides)
+        kernel, strides = self._with_channels_swapped(kernel), [slide.stride for slide in slides]
+        if _has_one_tap_in_each_phase(self._convolution):
+            weights = builder.move_axis(kernel, rank, 0)
+            weights = builder.reshape(
+                weights, (*[1] * rank, weights.shape[0], weights.size // weights.shape[0])
+            )
+            phases = self._dense(
+                gradient, weights, [Slide(s.axis, 1, 1, 1, 0, s.places, s.places) for s in slides]
+            )
+            starts = [slide.before for slide in slides]
+        else:
+            parts = [
+                self._phase(kernel, gradient, phase) for phase in itertools.product(*map(range, strides))
+            ]
+            phases, starts = builder.concat(parts, self._last), [0] * rank
+        batch, *places, width = phases.shape
+        channels = width // math.prod(strides)
+        order = [0, *(axis + side for axis in self._spatial for side in (0, rank)), 2 * rank + 1]
+        image = builder.transpose(builder.reshape(phases, (batch, *places, *strides, channels)), order)
+        lengths = [n * stride for n, stride in zip(numbers(places), strides)]
+        margins = {s.axis: (-start, start + s.length - n) for s, start, n in zip(slides, starts, lengths)}
+        image = with_margins(builder, builder.reshape(image, (batch, *lengths, channels)), margins)
+        if not self._convolution.is_depthwise:
+            return image
+        by_channel = builder.reshape(image, (*image.shape[:-1], *self._convolution.kernel.shape[-2:]))
+        return builder.reduce("Sum", by_channel, [rank + 2])
+
+    def _with_channels_swapped(self, kernel: Value) -> Value:
+        builder, (*taps, read, written) = self._builder, kernel.shape
+        if self._convolution.is_depthwise:
+            return builder.reshape(kernel, (*taps, read * written, 1))
+        rank, groups = len(taps), self._groups
+        by_group = builder.reshape(kernel, (*taps, read, groups, written // groups))
+        swapped = builder.transpose(by_group, [*range(rank), rank + 2, rank + 1, rank])
+        return builder.reshape(swapped, (*taps, written // groups, groups * read))
+
+    def _phase(self, kernel: Value, gradient: Value, phase: Sequence[int]) -> Value:
+        builder, slides, ranges = self._builder, [], []
+        places = [-(-slide.length // slide.stride) for slide in self._slides]
+        for slide, first, count in zip(self._slides, phase, places):
+            shared, at = math.gcd(slide.stride, slide.dilation), first + slide.before
+            taps = [tap for tap in range(slide.taps) if (at - slide.dilation * tap) % slide.stride == 0]
+            if not taps:
+                channels = kernel.shape[-2 if self._convolution.is_depthwise else -1]
+                return builder.zeros(TensorType(gradient.dtype, (gradient.shape[0], *places, channels)))
+            before = (slide.dilation * taps[-1] - at) // slide.stride
+            slides.append(
+                Slide(slide.axis, len(taps), 1, slide.dilation // shared, before, slide.places, count)
+            )
+            ranges.append(range(taps[-1], -1, -(slide.stride // shared)))
+        mirrored = take_ranges(builder, kernel, [*ranges, *map(whole, kernel.shape[-2:])])
+        return self._forward(gradient, mirrored, slides)
 
 
-def _kernel_gradient(builder: Builder, node: Node, image: Value, gradient: Value) -> Value:
-    """The gradient slides over the image, with the batch as their channels."""
-    kernel, attrs = node.output, node.attrs
-    for axis in (1, 2):
-        padding, length = _reach(node, axis, image, kernel, gradient)
-        image = _window(builder, image, axis, -padding, length)
-    operands = builder.transpose(image, [3, 1, 2, 0]), builder.transpose(gradient, [1, 2, 0, 3])
-    shape = (kernel.shape[2], *kernel.shape[:2], kernel.shape[3])
-    result = _convolution(builder, operands, shape, attrs["dilations"], attrs["strides"])
-    return builder.transpose(builder.fenced(result), [1, 2, 0, 3])
+def _has_one_tap_in_each_phase(convolution: Convolution) -> bool:
+    """If so, one product gives all the phases of the image's gradient."""
+    is_dense = not convolution.is_depthwise and not convolution.is_grouped
+    return is_dense and all(slide.taps == slide.span == slide.stride for slide in convolution.slides)
 
 
-def _image_gradient(builder: Builder, node: Node, kernel: Value, gradient: Value) -> Value:
-    """An infinite or NaN weight would also meet the inserted zeros, so it marks what it reaches instead."""
-    is_finite = builder.map("IsFinite", kernel, dtype=BOOL)
-    result = _transposed(builder, node, builder.select(is_finite, kernel, 0), gradient)
-    marks = builder.map("LogicalNot", builder.reduce("All", is_finite, [3], keep_dims=True))
-    ones = builder.broadcast(builder.constant(1, kernel.dtype), (1, *gradient.shape[1:3], 1))
-    reached = _transposed(builder, node, builder.cast(marks, kernel.dtype), ones)
-    return builder.select(builder.map("Less", reached, 0.5), result, float("nan"))
-
-
-def _transposed(builder: Builder, node: Node, kernel: Value, gradient: Value) -> Value:
-    """The mirrored kernel slides over the gradient, which has zeros where a stride skipped."""
-    image, spread = node.output, gradient
-    for axis in (1, 2):
-        shape, stride = spread.shape, node.attrs["strides"][axis]
-        spread = builder.reshape(spread, (*shape[: axis + 1], 1, *shape[axis + 1 :]))
-        spread = _window(builder, spread, axis + 1, 0, stride)
-        spread = builder.reshape(spread, with_dim(shape, axis, shape[axis] * stride))
-        span = _span(node, kernel, axis)
-        padding, _ = _reach(node, axis, image, kernel, gradient)
-        spread = _window(builder, spread, axis, padding - span, number(image.shape[axis]) + span)
-    mirrored = builder.add("ReverseV2", [kernel, builder.ints([0, 1])], [kernel.type]).output
-    operands = spread, builder.transpose(mirrored, [0, 1, 3, 2])
-    shape = (gradient.shape[0], *image.shape[1:])
-    return _convolution(builder, operands, shape, (1, 1, 1, 1), node.attrs["dilations"])
-
-
-def _reach(node: Node, axis: int, image: Value, kernel: Value, gradient: Value) -> tuple[int, int]:
-    """The forward op's padding before the image, and the length that it reads."""
-    length = (number(gradient.shape[axis]) - 1) * node.attrs["strides"][axis] + _span(node, kernel, axis) + 1
-    if node.attrs["padding"] == b"EXPLICIT":
-        return node.attrs["explicit_paddings"][2 * axis], length
-    return max(length - number(image.shape[axis]), 0) // 2 * (node.attrs["padding"] == b"SAME"), length
-
-
-def _window(builder: Builder, x: Value, axis: int, start: int, length: int) -> Value:
-    """A run along one axis, with zeros beyond the ends."""
-    size = number(x.shape[axis])
-    before, after = max(-start, 0), max(start + length - size, 0)
-    if before or after:
-        paddings = builder.constant([[before, after] if a == axis else [0, 0] for a in range(x.rank)], INT32)
-        padded = TensorType(x.dtype, with_dim(x.shape, axis, before + size + after))
-        x = builder.add("Pad", [x, paddings], [padded]).output
-    return builder.slice_axis(x, axis, start + before, length)
-
-
-def _convolution(
-    builder: Builder,
-    operands: Sequence[Value],
-    shape: Shape,
-    strides: tuple[int, ...],
-    dilations: tuple[int, ...],
-) -> Value:
-    """The barriers keep XLA from folding the transposes back in."""
-    fenced, types = [builder.fenced(x) for x in operands], [TensorType(operands[0].dtype, shape)]
-    return builder.add("Conv2D", fenced, types, strides=strides, dilations=dilations, padding=b"VALID").output
+def _exact_margins(slide: Slide) -> tuple[int, int]:
+    """Those that leave just what the window covers."""
+    return slide.before, slide.covered(slide.places) - slide.before - slide.length

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from tf_xopt.graph.extents import Size, number, planned
+from tf_xopt.graph.extents import Size, common_divisor, has_extents, number, planned
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.graph.types import TensorType
 from tf_xopt.rules import Kind, Rule, rule_for, traits
-from tf_xopt.rules.regions import LOOP, Clip, Listed, Region, Window, mapped
+from tf_xopt.rules.regions import LOOP, Clip, Listed, Reach, Region, Window, mapped
 from tf_xopt.rules.rule import Label
 
 
@@ -44,9 +44,17 @@ class Task(NamedTuple):
     cuts: tuple[tuple[Label, Window], ...]
 
     @staticmethod
-    def along(node: Node, label: Label) -> Task:
-        """The task whose trips go through one of the node's indices from end to end."""
-        return Task(node, ((label, Window(LOOP, Task(node, ()).extent(label))),))
+    def along(node: Node, label: Label, scale: int | None = None) -> Task:
+        """The task whose trips go through one of the node's indices from end to end.
+
+        They cover `scale` positions, or else the fewest that will do. Any excess lies before the axis.
+        """
+        whole = Task(node, ())
+        extent, grain = whole.extent(label), whole.rule.grains.get(label, 1)
+        if scale is None and grain == 1:
+            return Task(node, ((label, Window(LOOP, extent)),))
+        scale = scale or -(-number(extent) // grain) * grain
+        return Task(node, ((label, Window(LOOP, scale, number(extent) - scale)),))
 
     @property
     def rule(self) -> Rule:
@@ -61,15 +69,30 @@ class Task(NamedTuple):
         return bool(reduced) and any(label in reduced for label, _ in self.cuts)
 
     @property
+    def is_mapped(self) -> bool:
+        """Whether it reads other positions than it writes, on an axis that it cuts."""
+        maps = self.rule.index_maps
+        return bool(maps) and any(label == cut for _, label in maps for cut, _ in self.cuts)
+
+    @property
+    def is_mostly_halo(self) -> bool:
+        """Whether a sliding window's halo has grown so long that the cut saves little."""
+        grains = self.rule.grains
+        return bool(grains) and any(
+            2 * w.halo > self.extent(label) for label, w in self.cuts if label in grains
+        )
+
+    @property
     def overhang(self) -> int:
         """For a sink: how many positions its window starts before its axis, to keep in step with others."""
         return -self.cuts[0][1].offset
 
     def extent(self, label: Label) -> Size:
-        """The length of the axis that has this label, on the result if it is there."""
+        """The length of the axis that has this label, on the result or on an operand that has no map."""
         rule, node = self.rule, self.node
-        for labels, value in zip((rule.results[0], *rule.operands), (node.output, *node.inputs)):
-            if label in labels:
+        pairs = zip((rule.results[0], *rule.operands), (node.output, *node.inputs))
+        for position, (labels, value) in enumerate(pairs, -1):
+            if label in labels and (position, label) not in rule.index_maps:
                 return value.shape[labels.index(label)]
         raise KeyError(label)
 
@@ -79,9 +102,11 @@ class Task(NamedTuple):
 
     def windows(self) -> dict[Label, Window]:
         """The cuts, kept within their axes if the op may raise on the arbitrary values beyond."""
-        node, windows = self.node, dict(self.cuts)
+        node, rule, windows = self.node, self.rule, dict(self.cuts)
         divides = node.op in traits.INTEGER_DIVISION and node.output.dtype.is_integer
-        if divides or node.op in traits.GATHERS or self.rule.kind is Kind.OTHER:
+        is_unknown = rule.kind is Kind.OTHER and not (rule.may_overreach or node.op in traits.REDUCES)
+        # The first trip cuts a reduction's overhang off its operands.
+        if (divides or node.op in traits.GATHERS or is_unknown) and not self.is_reducing:
             for label, window in self.cuts:
                 if not window.stays_within(length := self.extent(label)):
                     windows[label] = mapped(window, Clip(number(length)))
@@ -98,6 +123,9 @@ class Task(NamedTuple):
                 return None
             cuts.append((label, window))
         return Task(self.node, tuple(cuts))
+
+    def overlaps(self, other: Task, tile_bytes: float) -> bool:
+        return self.hull(other, tile_bytes) is not None
 
 
 class Tasks:
@@ -131,7 +159,7 @@ def _operands(task: Task) -> list[Request]:
 
 
 def _making(request: Request) -> Task | None:
-    """The task that computes a tile, or None if the value's op cannot make just that part."""
+    """The task that computes a tile, or a little more. None if the value's op cannot make such a part."""
     value = request.value
     rule = rule_for(value.node)
     if rule is None:
@@ -142,12 +170,43 @@ def _making(request: Request) -> Task | None:
             continue
         if label is None or (rule.needs_runs and not (window.is_run and window.stays_within(length))):
             return None
-        if rule.kind is Kind.RESHAPE:
-            operand_length = value.node.inputs[0].shape[rule.operands[0].index(label)]
-            if window.regrouped(length, operand_length) is None:
+        if grain := _grain(value, rule, label, window):
+            if (window := window.filled()) is None or window.scale % grain:
                 return None
+            if rule.kind is Kind.RESHAPE:
+                window = Reach.blocks(grain).of(window)
+        if (
+            rule.kind is Kind.RESHAPE
+            and window.regrouped(length, _reshaped_length(value, rule, label)) is None
+        ):
+            return None
         cuts[label] = window
     return Task(value.node, tuple(sorted(cuts.items(), key=lambda cut: cut[0])))
+
+
+def misfit(request: Request) -> tuple[int, int] | None:
+    """A window's scale, and what it must be a multiple of, if that is why no task makes this tile."""
+    value, rule = request.value, rule_for(request.value.node)
+    for label, window in zip(rule.results[value.index], request.region) if rule else ():
+        if rule and label is not None and window and (run := window.filled()):
+            grain = _grain(value, rule, label, window)
+            if grain and isinstance(run.scale, int) and run.scale % grain:
+                return run.scale, grain
+    return None
+
+
+def _grain(value: Value, rule: Rule, label: Label, window: Window) -> int | None:
+    """If the op needs a run in place of this window, the step in which that run must move."""
+    if rule.kind is not Kind.RESHAPE:
+        return rule.grains.get(label)
+    ours, theirs = value.shape[rule.results[0].index(label)], _reshaped_length(value, rule, label)
+    if window.regrouped(ours, theirs) or has_extents((ours, theirs, window.scale)):
+        return None
+    return number(ours // common_divisor(ours, theirs))
+
+
+def _reshaped_length(value: Value, rule: Rule, label: Label) -> Size:
+    return value.node.inputs[0].shape[rule.operands[0].index(label)]
 
 
 class Result(NamedTuple):

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import bisect
 import heapq
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from itertools import chain
 
 from tf_xopt.backends import Backend
-from tf_xopt.graph.extents import Size, common_divisor
+from tf_xopt.graph.extents import Size, common_divisor, has_extents, number, planned
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
-from tf_xopt.passes.split.tasks import Body, Request, Result, Task, Tasks, least_tile
+from tf_xopt.passes.split.plan import pacing
+from tf_xopt.passes.split.tasks import Body, Request, Result, Task, Tasks, least_tile, misfit
 from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.rules.regions import common_region
 
 # After this many sinks in a row that could not join, a loop stops asking.
 _MOST_REFUSALS = 64
+_MOST_STRETCHES = 12  # of a loop for one sink; each stride on its way may call for one
 
 
 @dataclass(eq=False)
@@ -36,6 +40,7 @@ class Group:
     needs: int = 0  # what must be finished before the loop starts
     followers: int = 0  # what cannot finish before this loop: its sinks, and those of loops that wait for it
     seconds: float = 0  # a rough time for all of its tasks
+    has_maps: bool = False  # whether a task reads other positions than it writes, on an axis that is cut
 
     def body(self, tasks: Tasks) -> Body:
         results = tuple(Result(sink, node.outputs) for node, sink in self.sinks.items())
@@ -176,10 +181,10 @@ class _Growth:
         for sink in pending:
             must_wait = self.grouper.ancestors[sink] & group.reductions
             ways = [] if must_wait else self._ways_to_cut(sink)
-            additions = (_Addition.of(self, group, task, may_repeat=False) for task in ways)
+            additions = (addition for task in ways for addition in _Addition.joining(self, group, task))
             useful = [a for a in additions if a and a.shares_a_recipe and a.repeated_seconds <= group.seconds]
-            if useful and self._add(min(useful, key=lambda addition: addition.seconds)):
-                refusals = 0
+            if useful and self._add(best := min(useful, key=lambda addition: addition.seconds)):
+                group, refusals = best.group, 0
             elif (refusals := refusals + 1) > _MOST_REFUSALS:
                 break
         return group
@@ -197,6 +202,7 @@ class _Growth:
         group.makers.update(addition.makers)
         for node, tasks in addition.tasks.items():
             group.tasks.setdefault(node, []).extend(tasks)
+            group.has_maps = group.has_maps or any(task.is_mapped for task in tasks)
         group.units, group.followers = addition.units, followers
         group.members |= bit
         group.reductions |= bit * sink.is_reducing
@@ -222,6 +228,13 @@ class _Widened(Exception):
     """The sink needs a larger tile of something that the group computes already."""
 
 
+class _Misfit(Exception):
+    """A stride does not divide a window's scale, but would if the loop were longer by `factor`."""
+
+    def __init__(self, factor: Fraction, value: Value) -> None:
+        self.factor, self.value = factor, value
+
+
 class _Addition:
     """What it takes to compute one more sink in a loop.
 
@@ -232,13 +245,47 @@ class _Addition:
     @staticmethod
     def of(growth: _Growth, group: Group, sink: Task, may_repeat: bool) -> _Addition | None:
         """`may_repeat` allows computing a large recipe whole on every trip, for a nested loop to cut."""
-        try:
+        for stretches in range(_MOST_STRETCHES, -1, -1):
             try:
-                return _Addition(growth, group, sink, may_repeat, starts_afresh=False)
-            except _Widened:
-                return _Addition(growth, group, sink, may_repeat, starts_afresh=True)
-        except _Refused:
+                try:
+                    return _Addition(growth, group, sink, may_repeat, starts_afresh=False)
+                except _Widened:
+                    return _Addition(growth, group, sink, may_repeat, starts_afresh=True)
+            except _Refused:
+                break
+            except _Misfit as misfit:
+                longer = _Addition._stretched(growth, group, misfit.factor) if stretches else None
+                if longer is None:
+                    break
+                growth.block(misfit.value, misfit.value.node)  # in case the longer loop fails too
+                group, sink = longer, pacing.stretched(sink, misfit.factor)
+        return None
+
+    @staticmethod
+    def joining(growth: _Growth, group: Group, sink: Task) -> Iterator[_Addition | None]:
+        """As the sink is, and in step with the loop's tasks if that is something else."""
+        [(label, window)] = sink.cuts
+        is_plain = not group.has_maps and not sink.is_mapped
+        scale = None if is_plain else pacing.scale_in_step(sink, group.tasks, growth.grouper.tasks)
+        if scale and scale != window.scale and isinstance(group.units, int):
+            grain, extent = sink.rule.grains.get(label, 1), number(sink.extent(label))
+            factor = pacing.stretch(group.units, scale, grain, extent)
+            if factor < 2 and (longer := _Addition._stretched(growth, group, factor)):
+                yield _Addition.of(growth, longer, Task.along(sink.node, label, int(scale * factor)), False)
+        yield _Addition.of(growth, group, sink, may_repeat=False)
+
+    @staticmethod
+    def _stretched(growth: _Growth, group: Group, factor: Fraction) -> Group | None:
+        """A loop for the same sinks that covers more positions."""
+        if factor == 1 or not group.sinks:
+            return group
+        sinks = {node: pacing.stretched(sink, factor) for node, sink in group.sinks.items()}
+        longer = replace(group, sinks=sinks, units=int(number(group.units) * factor))
+        try:
+            again = _Addition(growth, longer, next(iter(sinks.values())), False, starts_afresh=True)
+        except (_Refused, _Misfit):
             return None
+        return replace(longer, tasks=again.tasks, makers=again.makers, units=again.units)
 
     def __init__(
         self, growth: _Growth, group: Group, sink: Task, may_repeat: bool, starts_afresh: bool
@@ -265,6 +312,10 @@ class _Addition:
             self._serve(node, list(self._requests.pop(node)))
         if self.units != group.units:
             self._check_units([sink, *group.sinks.values()])
+        if sink.overhang:
+            requests = chain(self.makers, self._known.makers, self._grouper.tasks.operands(sink))
+            if not pacing.overhangs_are_short([sink, *group.sinks.values()], planned(self.units), requests):
+                raise _Refused
 
     def _check_units(self, sinks: Iterable[Task]) -> None:
         if self.units < 2 or any(2 * least_tile(sink, self.units) > self.units for sink in sinks):
@@ -312,7 +363,8 @@ class _Addition:
             wanted = dict.fromkeys(requests, self._only_task(node, requests))
         else:
             wanted = {request: self._task_for(request, request) for request in requests}
-        known = self._known.tasks.get(node, [])
+        # A sink's own tile has no halo, so a reader that needs one gets a task of its own.
+        known = [task for task in self._known.tasks.get(node, ()) if task != self.group.sinks.get(node)]
         hulls = _hulls([*known, *wanted.values()], self._grouper.tile_bytes)
         if any(hulls[task] != task for task in known):
             raise _Widened
@@ -335,6 +387,10 @@ class _Addition:
         """The task that makes `made`, which holds the requested tile."""
         value, is_whole = request.value, request.is_whole
         task = self._grouper.tasks.making(made)
+        if task is None and (found := misfit(made)) and not has_extents([self.units]):
+            raise _Misfit(pacing.stretch(number(self.units), *found), value)
+        if task and task.is_mostly_halo:
+            task = None
         if value not in self._growth.recipes:
             if task is None or is_whole or not self._can_follow(task):
                 raise _Refused
@@ -349,7 +405,8 @@ class _Addition:
         """Whether a stored value that comes after the loop's sinks can be computed from their tiles."""
         node = task.node
         if node in self.group.sinks:
-            return task == self.group.sinks[node]
+            sink = self.group.sinks[node]
+            return task == sink or (node.op != ONCE and task.overlaps(sink, self._grouper.tile_bytes))
         return node not in self._grouper.bits and node.op != ONCE
 
 

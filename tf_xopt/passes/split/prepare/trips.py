@@ -17,6 +17,8 @@ from tf_xopt.rules.regions import Clip, Lookup, Region, Window, Wrap
 from tf_xopt.rules.rule import Positions, Tile, index_type
 from tf_xopt.rules.slicing import take_ranges
 
+_MOST_SLICED_AXES = 7
+
 
 def trip_graph(body: Body, tile: Size, is_compiled: bool, is_first: bool = False) -> Graph:
     """From the tile's first unit and the body's operands to the parts of its results.
@@ -58,8 +60,13 @@ class _TripBuilder(Builder):
             [(label, window)] = task.cuts
             kept = Task(task.node, ((label, window._replace(offset=0, halo=window.offset)),))
             operands = list(map(self._end_of, operands, self._body.tasks.operands(kept)))
+
+        def read(operand: int, axis: int) -> Positions | None:
+            window = self._body.tasks.operands(kept)[operand].region[axis]
+            return None if window is None else self._positions(window)
+
         cuts = {label: self._positions(window) for label, window in kept.windows().items()}
-        tile, combiner = Tile(self, task.node, task.rule, operands, cuts), task.rule.combiner
+        tile, combiner = Tile(self, task.node, task.rule, operands, cuts, read), task.rule.combiner
         self.made[task] = combiner.partial(tile) if combiner and task.is_reducing else tile.build()
 
     def parts_of(self, result: Result) -> Sequence[Value]:
@@ -70,6 +77,15 @@ class _TripBuilder(Builder):
             return [made[value.index] for value in result.values]
         size = number(sink.cuts[0][1].size(self._tile, self._body.units)) - sink.overhang
         return [self.slice_axis(made[v.index], result.axis(v), sink.overhang, size) for v in result.values]
+
+    def slice(self, x: Value, begin: Sequence[Value | Size], shape: Sequence[Size]) -> Value:
+        """The gradient of a repeat has more axes than the ordinary kernel takes, but most are of size 1."""
+        if x.rank <= _MOST_SLICED_AXES or tuple(shape) == x.shape:
+            return super().slice(x, begin, shape)
+        long = [axis for axis, n in enumerate(x.shape) if n != 1]
+        squeezed = self.reshape(x, (x.shape[axis] for axis in long))
+        part = super().slice(squeezed, [begin[axis] for axis in long], [shape[axis] for axis in long])
+        return self.reshape(part, shape)
 
     def _end_of(self, tile: Value, request: Request) -> Value:
         """The last positions of a tile, as many as the request has."""
@@ -126,12 +142,12 @@ class _TripBuilder(Builder):
         else:
             first = self.times(self._first_unit, window.scale // self._body.units)
             if window.is_run:
-                return Positions(size, self.plus(first, window.offset))
+                return Positions(size, self.plus(first, window.offset), window=window)
             counted = Positions(size, first).all(self)
         if window.offset or window.step != 1:
             wide = INT64 in (counted.dtype, self._first_unit.dtype)
             counted = self.times(self.cast(counted, INT64) if wide else counted, window.step)
-        return Positions(size, listed=self.plus(counted, window.offset))
+        return Positions(size, listed=self.plus(counted, window.offset), window=window)
 
     def _lookup(self, lookup: Lookup) -> Value:
         def unlisted(lookup: Lookup) -> list[Lookup]:
