@@ -159,6 +159,8 @@ class Rule:
     tile_scratch: float | None = None
     # For `Kind.OTHER`: whether a tile may reach past its axis, as no value there can make the op raise.
     may_overreach: bool = False
+    # For an op that stands for a whole loop: the time that it takes however small its tile is.
+    seconds_per_tile: float = 0
 
     @cached_property
     def free(self) -> frozenset[Label]:

@@ -14,8 +14,9 @@ from tf_xopt.cost import work
 from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.types import VARIANT
 from tf_xopt.passes.split.tasks import Body, Request, Task
-from tf_xopt.rules import Kind, traits
+from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.contractions import copied_operands
 from tf_xopt.rules.regions import Window
 
@@ -98,12 +99,23 @@ def seconds_when_whole(nodes: Iterable[Node], fused: Collection[Value], backend:
             node,
             backend,
             backend.arithmetic_seconds(node),
-            [value.nbytes for value in node.inputs if value not in fused],
-            [value.nbytes for value in node.outputs if value not in fused],
+            [_moved_bytes(node, value) for value in node.inputs if value not in fused],
+            [_moved_bytes(node, value) for value in node.outputs if value not in fused],
         )
+        + _seconds_per_tile(node)
         for node in nodes
         if not traits.is_free(node)
     )
+
+
+def _moved_bytes(node: Node, value: Value) -> int:
+    """An op on one item of a list leaves the others where they are."""
+    return 0 if value.dtype == VARIANT and node.op not in traits.COPIES_LIST else value.nbytes
+
+
+def _seconds_per_tile(node: Node) -> float:
+    rule = rule_for(node)
+    return rule.seconds_per_tile if rule else 0
 
 
 class LoopModel:
@@ -137,6 +149,9 @@ class LoopModel:
             # Those that do not shrink with the tile must fit side by side.
             fixed = [size.total for size, _ in self._tensors if isinstance(size, _Amount) and not size.halos]
             self._tensors.append(_Tensor(_Amount(sum(fixed), ()), True))
+        self._seconds_per_tile = sum(task.rule.seconds_per_tile for task in body.order)
+        if self._seconds_per_tile:  # a nested loop cannot cut the other axes of a user's loop
+            self._tensors = [tensor._replace(can_nest=False) for tensor in self._tensors]
         self._tensors = list(dict.fromkeys(self._tensors))
         # How many times over the tiles press on the cache, whose size allows for an operand and a result.
         self._crowding = max(1, _most_live_tiles(body, self._fused) / 2)
@@ -191,6 +206,7 @@ class LoopModel:
             )
             for op in self._ops
         )
+        trip += self._seconds_per_tile
         inner_trips = largest / inner_bytes
         moved = 2 * self._merged_bytes + sum(size.at(fraction) for size in self._slices)
         moved += 2 * inner_trips * sum(effort * size.at(fraction) for size, effort in self._merged_if_nested)
