@@ -75,12 +75,19 @@ class Task(NamedTuple):
         return bool(maps) and any(label == cut for _, label in maps for cut, _ in self.cuts)
 
     @property
-    def is_mostly_halo(self) -> bool:
-        """Whether a sliding window's halo has grown so long that the cut saves little."""
+    def slides(self) -> bool:
+        """Whether it cuts an axis along which each result reads a window of the operand."""
         grains = self.rule.grains
-        return bool(grains) and any(
-            2 * w.halo > self.extent(label) for label, w in self.cuts if label in grains
-        )
+        return bool(grains) and any(label in grains for label, _ in self.cuts)
+
+    @property
+    def cuts_batch_of_images(self) -> bool:
+        return bool(self.rule.grains) and [label for label, _ in self.cuts] == [0] and not self.slides
+
+    @property
+    def is_mostly_halo(self) -> bool:
+        """Whether a halo has grown so long that the cut saves little."""
+        return any(2 * window.halo > self.extent(label) for label, window in self.cuts)
 
     @property
     def overhang(self) -> int:
@@ -168,7 +175,8 @@ def _making(request: Request) -> Task | None:
     for label, window, length in zip(rule.results[value.index], request.region, value.shape):
         if window is None:
             continue
-        if label is None or (rule.needs_runs and not (window.is_run and window.stays_within(length))):
+        is_inside = rule.may_overreach or not rule.needs_runs or window.stays_within(length)
+        if label is None or not is_inside or (rule.needs_runs and not window.is_run):
             return None
         if grain := _grain(value, rule, label, window):
             if (window := window.filled()) is None or window.scale % grain:

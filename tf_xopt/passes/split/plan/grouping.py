@@ -25,6 +25,8 @@ from tf_xopt.rules.regions import common_region
 # After this many sinks in a row that could not join, a loop stops asking.
 _MOST_REFUSALS = 64
 _MOST_STRETCHES = 12  # of a loop for one sink; each stride on its way may call for one
+# Where a loop can cut a batch of this many images, it is left to a nested loop to cut each image.
+_AMPLE_BATCH = 4
 
 
 @dataclass(eq=False)
@@ -134,13 +136,14 @@ class _Growth:
         bit = grouper.bits[first]
         self._open = [group for group in self._formed if group.members > bit]
         self.blockers: dict[Value, Node] = {}  # recipes that stood in the way, with the op that did
+        self.may_slide = True  # whether a task may cut an axis that a window slides along
 
     def groups(self, pending: Sequence[Node]) -> list[Group]:
         """One for each index of the first sink that a loop can cut."""
         for may_repeat in (False, True):
-            starts = [
+            starts = (
                 _Addition.of(self, Group(), task, may_repeat) for task in self._ways_to_cut(self._first)
-            ]
+            )
             if groups := [self._grown(start, pending) for start in starts if start]:
                 return groups
         return []
@@ -172,7 +175,11 @@ class _Growth:
             for label in labels
             if label is not None
         }
-        return [Task.along(sink, label) for label in sorted(on_recipes)]
+        return [
+            Task.along(sink, label)
+            for label in sorted(on_recipes)
+            if self.may_slide or label not in rule.grains
+        ]
 
     def _grown(self, start: _Addition, pending: Sequence[Node]) -> Group:
         group = start.group
@@ -203,6 +210,8 @@ class _Growth:
         for node, tasks in addition.tasks.items():
             group.tasks.setdefault(node, []).extend(tasks)
             group.has_maps = group.has_maps or any(task.is_mapped for task in tasks)
+            if addition.units >= _AMPLE_BATCH and any(task.cuts_batch_of_images for task in tasks):
+                self.may_slide = False
         group.units, group.followers = addition.units, followers
         group.members |= bit
         group.reductions |= bit * sink.is_reducing
@@ -387,9 +396,11 @@ class _Addition:
         """The task that makes `made`, which holds the requested tile."""
         value, is_whole = request.value, request.is_whole
         task = self._grouper.tasks.making(made)
+        if not self._growth.may_slide and (task is None or task.slides) and _is_sliding(value.node):
+            raise _Refused
         if task is None and (found := misfit(made)) and not has_extents([self.units]):
             raise _Misfit(pacing.stretch(number(self.units), *found), value)
-        if task and task.is_mostly_halo:
+        if task and task.slides and task.is_mostly_halo:
             task = None
         if value not in self._growth.recipes:
             if task is None or is_whole or not self._can_follow(task):
@@ -435,6 +446,11 @@ def smallest_form(graph: Graph, value: Value, allowed: Collection[Value]) -> lis
             break
         chain.append(reader.output)
     return chain[: chain.index(min(chain, key=lambda v: v.nbytes)) + 1]
+
+
+def _is_sliding(node: Node) -> bool:
+    rule = rule_for(node)
+    return bool(rule and rule.grains)
 
 
 def _touched(node: Node) -> tuple[Value, ...]:
