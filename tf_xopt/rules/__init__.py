@@ -7,6 +7,7 @@ from tf_xopt.rules import (  # noqa: F401 (importing a family registers it)
     indexing,
     layout,
     linear_algebra,
+    maps,
     neural,
     opaque,
     paired_indexing,
