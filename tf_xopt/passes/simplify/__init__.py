@@ -49,5 +49,6 @@ def _simplify(graph: Graph, context: Context) -> Graph:
             return rewriter.copy_once(node, inputs)
         return replacement
 
-    graph = sorting.shorten_sorts(stacks.with_fewer_stacks(rewriter.run(visit)), context)
+    graph = lists.without_idle_writes(stacks.with_fewer_stacks(rewriter.run(visit)))
+    graph = sorting.shorten_sorts(lists.without_round_trips(graph), context)
     return draws.with_constant_draws(graph) if context.backend.is_compiled else graph
