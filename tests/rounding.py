@@ -89,10 +89,18 @@ class _Run:
 
     def graph(self, graph, inputs):
         values = {tensor.name: value for tensor, value in zip(graph.inputs, inputs)}
+
+        def run(op):
+            # A loop's gradient gives the loop more operands, which come after it in the graph.
+            for tensor in op.inputs:
+                if tensor.name not in values:
+                    run(tensor.op)
+            results = self.op(op, [values[tensor.name] for tensor in op.inputs])
+            values.update((tensor.name, result) for tensor, result in zip(op.outputs, results))
+
         for op in graph.get_operations():
-            if op.type != "Placeholder":
-                results = self.op(op, [values[tensor.name] for tensor in op.inputs])
-                values.update((tensor.name, result) for tensor, result in zip(op.outputs, results))
+            if op.type != "Placeholder" and not (op.outputs and op.outputs[0].name in values):
+                run(op)
         return [values[tensor.name] for tensor in graph.outputs]
 
     def op(self, op, inputs):

@@ -1,4 +1,8 @@
-"""The other forms that the search may give a graph's own loops, and what the report says of them."""
+"""The other forms that the search may give a graph's own loops, and what the report says of them.
+
+`segments` cuts a loop and its gradient in time. `batches` makes loops into ops with a rule, from the axis
+that `batch_axis` finds, so that the splitter can cut them together with the ops around them.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tf_xopt.backends import Backend
-from tf_xopt.graph.ir import Graph
+from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.graph.stacks import tapes_into
 from tf_xopt.passes.context import Note
+from tf_xopt.passes.split.prepare.user_loops.batches import why_unbatched, with_batched_loops
 from tf_xopt.passes.split.prepare.user_loops.segments import segments_in, why_unsegmented, with_segments
 from tf_xopt.proto.report_pb2 import Entry
-from tf_xopt.sizes import format_size
-
-_NOTABLE_BYTES = 2**20
 
 
 class Form(NamedTuple):
@@ -23,17 +25,27 @@ class Form(NamedTuple):
 
 def loop_forms(graph: Graph, most_bytes: float, backend: Backend) -> list[Form]:
     """Graphs that compute the same, in which the loops with lists above this size can take less."""
-    return [form for form in [Form(with_segments(graph, most_bytes), False)] if form.graph is not graph]
+    forms = (
+        Form(with_segments(graph, most_bytes), False),
+        Form(with_batched_loops(graph, most_bytes, backend), True),
+    )
+    return [form for form in forms if form.graph is not graph]
 
 
 def loop_notes(graph: Graph) -> Iterator[Note]:
     """For the loops of this very graph."""
-    for node, summary in segments_in(graph):
-        yield Note(Entry.REWRITTEN, summary, node.origin)
-    for tape in (tape for node in graph.nodes for tape in tapes_into(graph, node)):
-        if tape.nbytes > _NOTABLE_BYTES and (reason := why_unsegmented(graph, tape)):
-            origin, size = tape.forward.origin, format_size(tape.nbytes)
-            message = (
-                f"the loop {origin.name!r} stacks {size} for its gradient, and has no segments: {reason}"
-            )
-            yield Note(Entry.LEFT_ALONE, message, origin)
+    return (Note(Entry.REWRITTEN, summary, node.origin) for node, summary in segments_in(graph))
+
+
+def why_loop_stays(graph: Graph, loop: Node) -> str | None:
+    """What keeps a user's loop from being cut, in time and along the batch. None if nothing does."""
+    tapes = [tape for node in graph.nodes for tape in tapes_into(graph, node) if loop in tape[:2]]
+    in_time = next(filter(None, (why_unsegmented(graph, tape) for tape in tapes)), None)
+    in_batch = next(
+        filter(None, (why_unbatched(graph, node) for node in (loop, *(t.backward for t in tapes)))), None
+    )
+    reasons = [
+        *([f"has no segments of time, as {in_time}"] if in_time else []),
+        *([f"has no tiles of a batch, as {in_batch}"] if in_batch else []),
+    ]
+    return f"the loop {loop.origin.name!r} {', and '.join(reasons)}" if reasons else None

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tf_xopt.graph import stacks
-from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, behind_identities, invariant_operands
 from tf_xopt.graph.loops import (
     Carried,
@@ -32,8 +31,9 @@ from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.stacks import Tape, tapes_into
 from tf_xopt.graph.trip_counts import exact_trips, trip_bound, trip_counter
-from tf_xopt.graph.types import INT32, TensorType
+from tf_xopt.graph.types import INT32
 from tf_xopt.passes.same_bits.verifier import broken_tags
+from tf_xopt.passes.split.prepare.user_loops.declined import Declined
 from tf_xopt.rules import Kind, kind_of
 from tf_xopt.sizes import format_size
 
@@ -42,10 +42,6 @@ _LEVEL = "_xopt_replay"  # on a replay: how many times its trips have run before
 _MOST_LEVELS = 2
 _WORTHWHILE = 0.75  # segments must bring the stacks down to this share
 _LEAST_SEGMENTS = 2
-
-
-class Declined(Exception):
-    """Why a tape cannot be cut into segments."""
 
 
 def with_segments(graph: Graph, most_bytes: float) -> Graph:
@@ -100,7 +96,7 @@ class _Replay(NamedTuple):
         read = [*elements, *(body.outputs[i] for i in changing)]
         read += [x for node in nodes if node not in once for x in node.inputs]
         recorded = list(dict.fromkeys(x for x in read if x.node in once))
-        if not all(_is_sized(x.type) for x in (*recorded, *(body.parameters[i] for i in changing))):
+        if not all(stacks.is_sized(x.type) for x in (*recorded, *(body.parameters[i] for i in changing))):
             raise Declined("its state holds a list, or a tensor of unknown size")
         return _Replay(changing, [i for i in positions if i in fixed], recorded)
 
@@ -122,16 +118,12 @@ def _run_once(body: Graph, fixed: set[int]) -> set[Node]:
     return found
 
 
-def _is_sized(type: TensorType) -> bool:
-    return type.dtype.is_plain and type.is_static and not has_extents(type.shape)
-
-
 def _most_trips(tape: Tape) -> int:
     """Also checks that the backward loop makes one trip for each of the forward loop's."""
     forward, backward = tape.forward, tape.backward
     bound, counter = trip_bound(forward), trip_counter(forward)
     if bound is None or counter is None or forward.outputs[counter].dtype != INT32:
-        raise Declined("its number of trips has no bound. Give it maximum_iterations")
+        raise Declined("its trips have no bound, which maximum_iterations would give")
     cond = backward.attrs["cond"]
     test, operands = behind_identities(cond.outputs[0]).node, dict(zip(cond.parameters, backward.inputs))
     own_counter = trip_counter(backward)
@@ -173,7 +165,7 @@ class _Segments:
         self._trips = _most_trips(tape)
         if self._level > _MOST_LEVELS:
             raise Declined("it is part of a segment already")
-        if not all(_is_sized(stack.pushed.type) for stack in tape.stacks):
+        if not all(stacks.is_sized(stack.pushed.type) for stack in tape.stacks):
             raise Declined("it stacks a list, or a tensor of unknown size")
         self._replay = _Replay.of(tape)
         self._kept = [self._body.parameters[i] for i in self._replay.changing]

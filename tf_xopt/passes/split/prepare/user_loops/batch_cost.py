@@ -1,0 +1,65 @@
+"""The time and the working memory of a user's loop, by the rows of the batch that it is run on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tf_xopt.backends import Backend
+from tf_xopt.cost import work
+from tf_xopt.cost.heap import heap_of
+from tf_xopt.graph import stacks
+from tf_xopt.graph.ir import Node, Value, invariant_operands
+from tf_xopt.graph.types import VARIANT
+from tf_xopt.passes.split.prepare.user_loops.batch_rule import BatchedLoop, Cost
+from tf_xopt.rules import traits
+
+
+def cost_of(loop: BatchedLoop, parts: Sequence[Sequence[int]], backend: Backend) -> Cost:
+    """For each of the nodes that give these results. They share the time, and each has all the memory."""
+    whole, fixed = (loop.trips * _trip_seconds(loop, backend, has_rows) for has_rows in (True, False))
+    flops = max(len(parts), loop.trips * work.flops(loop.body))
+    effort = max(whole - fixed, 0) / flops / backend.profile.elementwise_flop
+    with_rows, without = _scratch_bytes(loop, {i for part in parts for i in part}, backend)
+    return Cost(flops // len(parts), effort, fixed / len(parts), with_rows / loop.batch.extent, without)
+
+
+def _trip_seconds(loop: BatchedLoop, backend: Backend, has_rows: bool) -> float:
+    """For the whole batch, or for none of it."""
+    views, batch = heap_of(loop.body, backend, is_loop_body=True).views, loop.batch
+
+    def sizes(values: Sequence[Value]) -> list[int]:
+        stored = (x for x in values if x.dtype != VARIANT and x not in views)
+        return [x.nbytes if has_rows or x not in batch.axes else 0 for x in stored]
+
+    def seconds(node: Node) -> float:
+        arithmetic = backend.arithmetic_seconds(node) if has_rows or node not in batch.labels else 0
+        return work.op_seconds(node, backend, arithmetic, sizes(node.inputs), sizes(node.outputs))
+
+    return sum(seconds(node) for node in loop.body.nodes if not traits.is_free(node))
+
+
+def _scratch_bytes(loop: BatchedLoop, results: set[int], backend: Backend) -> tuple[int, int]:
+    """The part that shrinks with the tile, and the rest."""
+    heap, axes = heap_of(loop.body, backend, is_loop_body=True), loop.batch.axes
+    settled = {*results, *invariant_operands(loop.loop)}
+
+    def is_copied(position: int, x: Value) -> bool:
+        """A list is a copy of its tensor, unless it is a stack, which goes straight to the next loop."""
+        if x.dtype != VARIANT:
+            return position not in settled
+        return not any(
+            stacks.sole_update(loop.loop, position, f"TensorList{op}Back") for op in ("Push", "Pop")
+        )
+
+    copied = [x for position, x in enumerate(loop.body.parameters) if is_copied(position, x)]
+    # Making a list from a tensor takes one more copy.
+    copied += sorted((x for x in copied if x.dtype == VARIANT and x in loop.given), key=lambda x: x.nbytes)[
+        -1:
+    ]
+    sizes = {x: size for x, size in heap.sizes.items() if x.dtype != VARIANT}
+    share = sum(size for x, size in sizes.items() if x in axes) / max(1, sum(sizes.values()))
+    trip = heap.expected().peak
+    return (
+        int(share * trip) + sum(x.nbytes for x in copied if x in axes),
+        int((1 - share) * trip) + sum(x.nbytes for x in copied if x not in axes),
+    )
