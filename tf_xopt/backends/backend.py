@@ -89,6 +89,8 @@ class Backend(abc.ABC):
     # Whether it starts an op as soon as it can, and no later. If not, any order may come about.
     has_predictable_order: ClassVar[bool]
     chains_loops: ClassVar[bool]  # whether `zero_after` makes each loop wait for the last
+    # Whether it copies a variable unless its update depends on all that read it. See cost/updates.py.
+    copies_variables: ClassVar[bool] = False
     # Whether an elementwise operand of a reduction is sure to be computed on the fly.
     fuses_reductions: ClassVar[bool] = False
     # A nested loop is tried inside tiles of this many units, enough for an efficient matrix product.
@@ -239,7 +241,21 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def waiting_for(self, builder: Builder, inputs: list[Value], earlier: Sequence[Node]) -> list[Value]:
-        """The inputs with which the builder's next node waits for the earlier ones, if it can be made to."""
+        """Has the builder's next node wait for the earlier ones: itself, or by way of these inputs."""
+
+    def gated_operand(self, node: Node) -> Value | None:
+        """The operand by way of which the node is made to wait, if that is how it is done."""
+        return None
+
+    def inputs_after(
+        self, builder: Builder, node: Node, inputs: list[Value], earlier: Sequence[Node]
+    ) -> list[Value]:
+        """The inputs with which the builder's next copy of a node waits for the earlier ones, if it can."""
+        if not earlier:
+            return inputs
+        operand = self.gated_operand(node)
+        gated = self.waiting_for(builder, [inputs[node.inputs.index(operand)]] if operand else [], earlier)
+        return [gated[0] if old is operand else new for old, new in zip(node.inputs, inputs)]
 
     def can_wait(self, node: Node) -> bool:
         return True

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from tf_xopt.backends.backend import Backend, Collector, Tiled, Views
 from tf_xopt.graph.extents import Extent, Size, derived
-from tf_xopt.graph.ir import Node, Value, invariant_operands
+from tf_xopt.graph.ir import READ_OPS, Node, Value, invariant_operands
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.types import INT32, VARIANT
+from tf_xopt.graph.types import BOOL, INT32, UINT64, VARIANT
 from tf_xopt.rules import Kind, kind_of, traits
 
 
@@ -17,6 +17,7 @@ class Xla(Backend):
     usable_share = 0.85
     has_predictable_order = True
     chains_loops = True
+    copies_variables = True
 
     @property
     def name(self) -> str:
@@ -38,7 +39,9 @@ class Xla(Backend):
             fuses_operands, count = False, 1
             least_size: Size = 0
             kernel: Node | None = node
-            if not node.outputs or self.blocks_fusion(op):
+            if op in traits.ADDS_TO_VARIABLE:
+                fuses_operands, least_size = True, node.inputs[1].size
+            elif not node.outputs or self.blocks_fusion(op):
                 pass
             elif op in traits.ALIAS:
                 result = node.output
@@ -83,8 +86,12 @@ class Xla(Backend):
         return node.op in traits.LOOP or (node.op in traits.UPDATE and node.output.dtype != VARIANT)
 
     def awaited(self, node: Node) -> list[Node]:
-        """XLA drops control edges."""
-        return [x.node for x in node.inputs]
+        """XLA drops control edges. But a variable's accesses are in order, as each takes the last's value."""
+        inputs = [x.node for x in node.inputs]
+        if node.controls and (node.op in READ_OPS or node.op in traits.CHANGES_VARIABLE):
+            writes = (other for other in node.controls if other.op in traits.CHANGES_VARIABLE)
+            inputs += [other for other in writes if other.inputs[0] is node.inputs[0]]
+        return inputs
 
     @property
     def page_fault_seconds(self) -> float:
@@ -102,29 +109,35 @@ class Xla(Backend):
         return _opaque_zero(builder, signals) if signals else builder.ints(0)
 
     def waiting_for(self, builder: Builder, inputs: list[Value], earlier: Sequence[Node]) -> list[Value]:
-        """One operand goes through a select, whose condition comes from the earlier nodes' results."""
+        """They go through a select, whose condition comes from the earlier nodes' results."""
         signals = [value for other in earlier for value in _signal(other)]
-        if not signals or not (operand := _operand_to_gate(inputs)):
+        if not signals or not inputs:
             return inputs
-        gated = builder.select(builder.map("Equal", _opaque_zero(builder, signals), 0), operand, 0)
-        return [gated if value is operand else value for value in inputs]
+        is_done = builder.map("Equal", _opaque_zero(builder, signals), 0)
+        return [builder.select(is_done, value, 0) for value in inputs]
+
+    def gated_operand(self, node: Node) -> Value | None:
+        """The smallest that is sure to be data. XLA must know a shape when it compiles."""
+        count = (
+            len(node.inputs) if kind_of(node) is Kind.ELEMENTWISE else traits.DATA_OPERANDS.get(node.op, 0)
+        )
+        operands = [value for value in node.inputs if _is_data(value) and value.dtype.is_inexact] or [
+            value
+            for position, value in enumerate(node.inputs)
+            if _is_data(value) and (position < count or value.dtype in (BOOL, UINT64))
+        ]
+        return min(operands, key=lambda value: value.nbytes, default=None)
 
     def can_wait(self, node: Node) -> bool:
-        return _operand_to_gate(node.inputs) is not None
+        return self.gated_operand(node) is not None
 
     def can_be_awaited(self, node: Node) -> bool:
         return any(map(_is_data, node.outputs))
 
     def copied_to_hold(self, node: Node) -> Value | None:
-        operand = _operand_to_gate(node.inputs)
+        operand = self.gated_operand(node)
         is_fused = operand and kind_of(node) is Kind.ELEMENTWISE and operand.size == node.output.size
-        return None if is_fused else operand
-
-
-def _operand_to_gate(inputs: Sequence[Value]) -> Value | None:
-    """The smallest. An integer one may be a shape, which XLA must know when it compiles."""
-    operands = (value for value in inputs if _is_data(value) and value.dtype.is_inexact)
-    return min(operands, key=lambda value: value.nbytes, default=None)
+        return None if is_fused or node.op in traits.CHANGES_VARIABLE else operand
 
 
 def _is_data(value: Value) -> bool:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from tf_xopt.backends import Backend
-from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.cost.updates import unawaited_readers, updates_in
+from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.rules import Kind, kind_of, traits
 
 # An allocation below this share of a graph's largest cannot matter to its schedule.
@@ -86,6 +87,7 @@ class Heap:
     ) -> None:
         self._nodes, self._outputs, self.backend = graph.nodes, graph.outputs, backend
         self.views = backend.views(graph.nodes, set(graph.outputs))
+        self.updates = updates_in(graph.nodes, self.views) if backend.copies_variables else []
         self._state = graph.parameters if is_loop_body else []
         free = {*self.views, *(() if is_loop_body else self._returned())}
         self.sizes = {  # of each value's own buffer
@@ -187,7 +189,28 @@ class Heap:
         if siblings := self.backend.sibling_bytes(nodes, waits):
             for run in runs:
                 run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
+        for update, _ in unawaited_readers(self.updates, nodes, awaited, waits):
+            for run in runs:
+                end = run.order.index(update.write) + 1
+                run.live[:end] = [live + update.nbytes for live in run.live[:end]]
         return max(runs, key=lambda simulation: simulation.peak)
+
+    def least_peak(self) -> int:
+        """No order takes less. It is what must be live at one node: made before it, and read after it."""
+        run = self.expected()
+        depths: dict[Node, int] = {}
+        for node in self._nodes:
+            depths[node] = 1 + max((depths[x.node] for x in node.inputs), default=0)
+        spine = [max(depths, key=depths.__getitem__)]
+        while spine[-1].inputs:
+            spine.append(max((x.node for x in spine[-1].inputs), key=depths.__getitem__))
+        pivot = max(spine, key=dict(zip(run.order, run.live)).__getitem__)
+        before, after = set(post_order([pivot], lambda node: [x.node for x in node.inputs])), {pivot}
+        for node in self._nodes:
+            if any(x.node in after for x in node.inputs):
+                after.add(node)
+        read = (x for node in after for x in node.inputs if x.node in before)
+        return sum(self.sizes[x] for x in post_order(read, lambda value: self.views.get(value, ())))
 
     def live_at_peak(self, run: Simulation) -> list[Value]:
         """Those with a buffer of their own."""

@@ -7,17 +7,30 @@ from collections.abc import Container, Sequence
 
 from tf_xopt.cost import schedulers
 from tf_xopt.cost.heap import Heap, Simulation
+from tf_xopt.cost.updates import unawaited_readers
 from tf_xopt.graph.ir import Graph, Node, Value
+
+# A graph with more nodes is held in its written order if that fits, as the other orders take long to find.
+_MOST_NODES_TO_SEARCH = 2000
+
+Holding = tuple[list[Node], dict[Node, list[Node]]]
 
 
 def order_to_hold(
-    graph: Graph, heap: Heap, scheduler: str, exempt: Container[Node] = ()
-) -> tuple[list[Node], dict[Node, list[Node]]] | None:
+    graph: Graph, heap: Heap, scheduler: str, budget: float = 0, exempt: Container[Node] = ()
+) -> Holding | None:
     """The order, and for some nodes the earlier ones to wait for. None if the back end's own is as good.
 
     Nodes that are `exempt` neither wait nor are waited for.
     """
-    order = schedulers.schedule(graph, heap, scheduler)
+    if budget and scheduler == "best" and len(graph.nodes) > _MOST_NODES_TO_SEARCH:
+        held = _holding(schedulers.written_order(graph, heap), heap, exempt)
+        if held and _run(held, heap).peak <= budget:
+            return held
+    return _holding(schedulers.schedule(graph, heap, scheduler), heap, exempt)
+
+
+def _holding(order: list[Node], heap: Heap, exempt: Container[Node]) -> Holding | None:
     if heap.backend.has_predictable_order and heap.simulate(order).peak >= heap.expected().peak:
         return None
     waits: dict[Node, list[Node]] = {}
@@ -26,13 +39,21 @@ def order_to_hold(
         together = [node for node in order if node.device not in others and node not in exempt]
         for node, earlier in _waits(together, heap).items():
             waits.setdefault(node, []).extend(earlier)
+    places = {node: place for place, node in enumerate(order)}
+    for update, readers in unawaited_readers(heap.updates, order, heap.backend.awaited, waits):
+        earlier = [n for n in readers if places[n] < places[update.write] and heap.backend.can_be_awaited(n)]
+        if earlier and update.write not in exempt and heap.backend.can_wait(update.write):
+            waits.setdefault(update.write, []).extend(earlier)
     return order, waits
 
 
-def held_run(graph: Graph, heap: Heap, scheduler: str) -> Simulation:
+def held_run(graph: Graph, heap: Heap, scheduler: str, budget: float = 0) -> Simulation:
     """What the graph is expected to take once it is held, without building it so."""
-    if not (held := order_to_hold(graph, heap, scheduler)):
-        return heap.expected()
+    held = order_to_hold(graph, heap, scheduler, budget)
+    return _run(held, heap) if held else heap.expected()
+
+
+def _run(held: Holding, heap: Heap) -> Simulation:
     backend, (order, waits) = heap.backend, held
     run = heap.eager(order, waits)
     last_use = heap.last_uses(run.order)

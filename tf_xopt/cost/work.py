@@ -7,12 +7,13 @@ from tf_xopt.backends import Backend
 from tf_xopt.backends.profiles import Profile
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import WHILE_OPS, Graph, Node
+from tf_xopt.graph.trip_counts import expected_trips
 from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.random import stateful_flops
 
 
 def flops(graph: Graph) -> int:
-    """A user's loop counts as one trip, and a branch as its dearest side."""
+    """A loop whose trips are unknown counts as one, and a branch as its dearest side."""
     total = 0
     for node in graph.nodes:
         rule = rule_for(node)
@@ -20,7 +21,7 @@ def flops(graph: Graph) -> int:
             total += planned(rule.flops)
         elif node.subgraphs:
             nested = [flops(subgraph) for subgraph in node.subgraphs]
-            total += sum(nested) * (node.trips or 1) if node.op in WHILE_OPS else max(nested)
+            total += sum(nested) * expected_trips(node) if node.op in WHILE_OPS else max(nested)
         else:
             total += stateful_flops(node)
     return total

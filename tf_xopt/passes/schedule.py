@@ -38,7 +38,7 @@ def arranged(graph: Graph, context: Context, budget: float) -> Graph:
     scheduler = context.options.scheduler
     if backend.has_predictable_order and not context.options.HasField("scheduler"):
         # Holding the bodies of loops costs time on every trip, so it comes last.
-        outermost = _hold_one(graph, backend, scheduler, False, exempt)
+        outermost = _hold_one(graph, backend, scheduler, False, exempt, budget)
         if peak_bytes(outermost, backend) <= budget:
             return outermost
     held = _hold(graph, backend, scheduler, False, exempt)
@@ -66,10 +66,18 @@ def _hold(
 
 
 def _hold_one(
-    graph: Graph, backend: Backend, scheduler: str, is_loop_body: bool, exempt: Container[Node]
+    graph: Graph,
+    backend: Backend,
+    scheduler: str,
+    is_loop_body: bool,
+    exempt: Container[Node],
+    budget: float = 0,
 ) -> Graph:
     """Leaves the nested graphs as they are."""
-    order, waits = order_to_hold(graph, heap_of(graph, backend, is_loop_body), scheduler, exempt) or ([], {})
+    order, waits = order_to_hold(graph, heap_of(graph, backend, is_loop_body), scheduler, budget, exempt) or (
+        [],
+        {},
+    )
     overlapping = {node for node in order if backend.concurrent_trips(node) > 1}
     if not waits and not overlapping:
         return graph
@@ -78,6 +86,6 @@ def _hold_one(
     def visit(node: Node, inputs: list[Value]) -> Replacement:
         earlier = [new for old in waits.get(node, ()) for new in rewriter.stand_ins[old]]
         one_at_a_time = {**node.attrs, "parallel_iterations": 1} if node in overlapping else None
-        return rewriter.copy(node, backend.waiting_for(rewriter, inputs, earlier), one_at_a_time)
+        return rewriter.copy(node, backend.inputs_after(rewriter, node, inputs, earlier), one_at_a_time)
 
     return rewriter.run(visit)

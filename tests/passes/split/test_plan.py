@@ -19,13 +19,10 @@ from harness import (
 import tf_xopt
 from tf_xopt import tf_internals
 from tf_xopt.backends import backend_for
-from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.passes import split
 from tf_xopt.passes.split.emit import Emitter
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Segments
-from tf_xopt.passes.split.plan.pricing import priced
-from tf_xopt.passes.split.plan.printing import as_text
+from tf_xopt.passes.split.plan.plan import Loop
 from tf_xopt.passes.split.plan.search import Planner
 from tf_xopt.pipeline import Outcome
 
@@ -90,40 +87,6 @@ def test_the_price_is_close_to_the_peak_and_the_plan_is_emitted_once(name, optio
         <= only.price.peak
         <= (1.7 if "jit_compile" in options else 1.35) * rewritten.peak
     )
-
-
-def test_a_value_can_be_dropped_and_computed_again(jit):
-    """The search does not choose this move, so the plan is written out here."""
-
-    def fn(x):
-        early = tf.exp(x)
-        deep = tf.cumsum(tf.cumsum(tf.cumsum(early, 0), 1), 0)
-        return tf.cumsum(early, tf.constant(1)) @ tf.reduce_sum(deep, 0)[:, None]
-
-    x, backend = normal(100, 100), backend_for("cpu", jit)
-    source, graph = imported(fn, x, is_compiled=jit)
-    kept = priced(Plan.as_written(graph, backend), None)
-    exp = next(node for node in graph.nodes if node.op == "Exp")
-    last_reader = graph.consumers[exp.output][-1]
-    place = graph.positions[next(node for node in graph.nodes if node.op == "Sum")] + 1
-    before = [step for step in kept.steps[:place] if step.node is not last_reader]
-    steps = (*before, Compute(exp, waits=True), Compute(last_reader), *kept.steps[place:])
-    again = priced(replace(kept, steps=steps), None)
-    result = emitted(again)
-    assert "then recompute Exp 'Exp'" in as_text(again)
-    assert [node.op for node in result.nodes].count("Exp") == 2
-    assert again.price.peak < kept.price.peak
-    assert peak_bytes(result, backend) < peak_bytes(graph, backend)
-    assert_computes(run(source, result, [x], jit)[0], fn, x)
-
-
-def test_segments_of_a_loop_can_be_said():
-    step = with_gradients(
-        lambda x: tf.while_loop(lambda u: True, lambda u: [tf.sin(u)], [x], maximum_iterations=16)[0]
-    )
-    _, graph = imported(step, tf.constant(1.0))
-    forward, backward = (node for node in graph.nodes if "While" in node.op)
-    assert "in segments of 4 trips" in as_text(Plan(graph, XLA, (Segments(forward, backward, 4),)))
 
 
 def test_loops_that_do_the_same_work_share_a_body():

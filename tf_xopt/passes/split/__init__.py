@@ -39,7 +39,7 @@ def run(graph: Graph, context: Context) -> Graph:
         if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
             break
         # The price was too low. Leave out what it missed, and a little more.
-        tighter = planner.plan(prepared, _MARGIN * plan.price.peak * budget / peak)
+        tighter = planner.tightened(plan, prepared, _MARGIN * plan.price.peak * budget / peak)
         if tighter.is_hopeless or tighter == plan:
             break
         plan = tighter
@@ -63,4 +63,5 @@ def _planner(context: Context) -> Planner:
         options.tensor_split_size or threshold,
         context.scheduler,
         merges_loops="merge-loops" in context.enabled,
+        is_probe=context.is_probe,
     )

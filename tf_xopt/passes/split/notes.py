@@ -8,6 +8,7 @@ from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan
+from tf_xopt.passes.split.prepare.user_loops import loop_notes
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.rules.elementwise import ONCE
@@ -24,6 +25,7 @@ def describe(plan: Plan, depth: int = 0) -> Iterator[Note]:
         yield Note(
             Entry.LEFT_ALONE, f"{value.describe()} is stored whole: {why_whole(blocker)}", value.node.origin
         )
+    yield from loop_notes(plan.graph)
     tiled_before: set[Node] = set()
     for step in plan.steps:
         if isinstance(step, Loop):

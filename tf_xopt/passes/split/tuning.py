@@ -44,6 +44,7 @@ def tuned(plan: Plan, planner: Planner, context: Context) -> tuple[Plan, list[No
         if isinstance(loop, str):
             notes.append(Note(Entry.LEFT_ALONE, f"a loop was not tuned: {loop}"))
             loop = step
+        loop = replace(loop, after=step.after)
         # The footprint stays as it is, so a nested plan is changed only within its budget.
         inner = loop.inner and tune(loop.inner, planner.inside_loop(planner.tile_ceiling))
         return replace(loop, inner=inner) if inner and inner.fits else loop

@@ -85,21 +85,17 @@ class Emitter:
             return plan.graph
         rewriter = Rewriter(plan.graph, backend.is_compiled)
         last_loop: Node | None = None
-        last_step: Sequence[Node] = ()
         for step in plan.steps:
+            after = rewriter.stand_ins[step.after] if step.after else ()
             if isinstance(step, Loop):
                 sinks = [result.sink.node for result in step.body.results]
                 rewriter.stand_for(sinks[0], [task.node for task in step.body.order])
-                last_loop = self.loop(
-                    rewriter, step, step.division, backend.zero_after(rewriter, last_loop), backend
-                )
-                last_step = (last_loop,)
-                rewriter.stand_ins.update(dict.fromkeys(sinks, last_step))
-            elif not isinstance(step, Compute):
-                raise NotImplementedError(f"{type(step).__name__} cannot be emitted")
+                backend.waiting_for(rewriter, [], after)
+                zero = backend.zero_after(rewriter, after[0] if after else last_loop)
+                last_loop = self.loop(rewriter, step, step.division, zero, backend)
+                rewriter.stand_ins.update(dict.fromkeys(sinks, (last_loop,)))
             elif step.node.op != PARAMETER:
-                _compute(rewriter, step.node, subgraphs, backend, last_step if step.waits else None)
-                last_step = rewriter.stand_ins[step.node]
+                _compute(rewriter, step.node, subgraphs, backend, after)
         return rewriter.result()
 
 
@@ -108,14 +104,13 @@ def _compute(
     node: Node,
     subgraphs: dict[Graph, Graph],
     backend: Backend,
-    after: Sequence[Node] | None,
+    after: Sequence[Node],
 ) -> None:
     rewriter.stand_for(node)
     inputs = [rewriter.values[value] for value in node.inputs]
     for value in node.outputs:  # from an earlier step that computed the same node
         rewriter.values.pop(value, None)
-    if after is not None:
-        inputs = backend.waiting_for(rewriter, inputs, after)
+    inputs = backend.inputs_after(rewriter, node, inputs, after)
     if node.subgraphs:
         rewriter.replace(
             node, rewriter.copy(node, inputs, node.attrs_with(lambda old: subgraphs.get(old, old)))

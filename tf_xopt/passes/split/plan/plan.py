@@ -3,13 +3,12 @@
 | Move | How a plan says it |
 | --- | --- |
 | Keep a value | a `Compute` step |
-| Change the order | the order of the steps, with `waits` set where the back end must keep to it |
-| Drop a value and compute it again | a second `Compute` of its node, with `waits`; later steps read that |
-| Tile an index | a `Loop` |
+| Drop a value and compute it again | a second step for it, `after` another. Later steps read that |
+| Tile an index, such as the batch | a `Loop` |
 | Tile with a halo | a `Loop` whose windows have one |
-| Cut a user's loop into segments | `Segments` |
+| Cut a user's loop into segments | a graph that `is_reformed`, with nested loops in its place |
 
-The search sets no `waits`, repeats no `Compute` and makes no `Segments`. The schedule pass orders the ops.
+The schedule pass holds the back end to an order, where the budget needs that.
 """
 
 from __future__ import annotations
@@ -59,7 +58,7 @@ class Compute:
 
     node: Node
     nested: tuple[Plan, ...] = ()  # for its branches, its body or its callee, in the order of its subgraphs
-    waits: bool = False  # whether it may start only once the step before it has finished
+    after: Node | None = None  # it may start only once the latest step that computes this has finished
 
 
 class Division(NamedTuple):
@@ -80,6 +79,7 @@ class Loop:
     # Plans for the graph of a trip and for that of the remainder, where they have loops of their own.
     inner: Plan | None = None
     inner_remainder: Plan | None = None
+    after: Node | None = None  # as in `Compute`
     # What the planner knew. These follow from the rest, or do not change what the loop computes.
     room: float = field(default=math.inf, compare=False)  # the bytes that it may take while it runs
     footprint: Footprint = field(default=Footprint(), compare=False)  # the bytes that it will take
@@ -111,19 +111,12 @@ class Loop:
         return types
 
 
-@dataclass(frozen=True)
-class Segments:
-    """Runs a user's loop and its gradient in segments of `trips`, and keeps only the state between them.
-
-    The search does not choose this move, and a plan that has it can be printed but not priced or emitted.
-    """
-
-    forward: Node
-    backward: Node
-    trips: int
+def partial_bytes(body: Body) -> int:
+    """The largest partial result that a trip gives. No tile makes it smaller."""
+    return max((x.nbytes for sink, values in body.results if sink.is_reducing for x in values), default=0)
 
 
-Step = Compute | Loop | Segments
+Step = Compute | Loop
 
 
 @dataclass(frozen=True)
@@ -134,7 +127,9 @@ class Plan:
     backend: Backend
     steps: tuple[Step, ...]
     role: Role = Role.FUNCTION
+    is_reformed: bool = False  # whether the graph is another form of the given one, that takes less memory
     budget: float = field(default=math.inf, compare=False)  # the bytes that it was meant to stay within
+    cap: float = field(default=math.inf, compare=False)  # on a stored tensor, in the attempt that found it
     price: Price = field(default=Price(0), compare=False)
     # Large values that could have been recipes, each with the op in the way. None means that it is faster so.
     left_whole: Mapping[Value, Node | None] = field(default_factory=dict, compare=False)
@@ -160,7 +155,11 @@ class Plan:
     @property
     def keeps_graph(self) -> bool:
         """Whether it runs each node once and whole, leaving aside the plans that are nested in it."""
-        return all(isinstance(step, Compute) and not step.waits for step in self.steps)
+        return all(isinstance(step, Compute) and not step.after for step in self.steps)
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(step.after for step in self.steps)
 
     def walk(self) -> Iterator[Plan]:
         """This plan and all that are nested in it."""
@@ -171,10 +170,10 @@ class Plan:
 
     @property
     def changes_graph(self) -> bool:
-        return not all(plan.keeps_graph for plan in self.walk())
+        return any(plan.is_reformed or not plan.keeps_graph for plan in self.walk())
 
 
 def nested_plans(step: Step) -> tuple[Plan, ...]:
     if isinstance(step, Loop):
         return tuple(plan for plan in (step.inner, step.inner_remainder) if plan)
-    return step.nested if isinstance(step, Compute) else ()
+    return step.nested

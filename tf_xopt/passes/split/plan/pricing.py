@@ -6,20 +6,23 @@ The memory model is the one that later checks the emitted graph. Here it is give
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost import holding
 from tf_xopt.cost.heap import Footprint, Heap, Simulation, heap_of
+from tf_xopt.cost.schedulers import WRITTEN, written_order
 from tf_xopt.graph.extents import Size, planned
-from tf_xopt.graph.ir import Node
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Price, Role, Step, nested_plans
+from tf_xopt.graph.ir import Node, Value
+from tf_xopt.graph.trip_counts import expected_trips
+from tf_xopt.passes.split.plan.plan import Loop, Plan, Price, Role, Step, nested_plans
 from tf_xopt.passes.split.plan.sketch import PlanSketch, Sketch, TripSketch
 from tf_xopt.passes.split.plan.timing import fused_values, seconds_when_whole
 from tf_xopt.passes.split.tasks import Body
 
 _NEVER_ENOUGH = 0  # a budget with which the leanest order is always looked for
+_FAR_OVER = 1.5
 
 
 class Pricer:
@@ -29,7 +32,9 @@ class Pricer:
     """
 
     def __init__(self, plan: Plan, scheduler: str | None) -> None:
-        self._plan, self._scheduler = plan, scheduler
+        # Checkpoints were chosen for the steps' own order.
+        is_ordered = scheduler == "best" and plan.has_checkpoints
+        self._plan, self._scheduler = plan, WRITTEN if is_ordered else scheduler
         self.sketch = PlanSketch(plan)
         is_loop_body = plan.role is Role.LOOP_BODY
         if self.sketch.graph is plan.graph and not self.sketch.runners:
@@ -39,10 +44,22 @@ class Pricer:
             self._outline = Heap(
                 self.sketch.graph, plan.backend, is_loop_body, self.sketch.footprints | nothing
             )
-        # If all else is small there is no need to find a better order, for the rooms would be the same.
-        is_roomy = self._outline.expected().peak <= plan.budget / 16 or not self.sketch.runners
-        self._outline_run = self._run(self._outline, plan.budget if is_roomy else _NEVER_ENOUGH)
+        self._outline_run = self._leanest_outline()
         self.peak_outside_loops = self._outline_run.peak
+
+    def _leanest_outline(self) -> Simulation:
+        """Looks for a better order only if that could change the loops' rooms, or make the plan fit."""
+        heap, budget = self._outline, self._plan.budget
+        if self._scheduler == WRITTEN and self.sketch.runners:
+            return heap.simulate(written_order(self.sketch.graph, heap))
+        if heap.expected().peak > _FAR_OVER * budget and self._scheduler and heap.least_peak() > budget:
+            return min(
+                heap.expected(),
+                heap.simulate(written_order(self.sketch.graph, heap)),
+                key=lambda run: run.peak,
+            )
+        is_roomy = heap.expected().peak <= budget / 16 or not self.sketch.runners
+        return self._run(heap, budget if is_roomy else _NEVER_ENOUGH)
 
     def priced(self, steps: Sequence[Step]) -> Plan:
         heap, run = self.simulate(steps)
@@ -70,8 +87,12 @@ class Pricer:
     def simulate(self, steps: Sequence[Step]) -> tuple[Heap, Simulation]:
         if not self.sketch.runners:
             return self._outline, self._outline_run
-        heap = self._outline.with_footprints(self._footprints(steps))
+        heap = self.heap(steps)
         return heap, self._run(heap, self._plan.budget)
+
+    def heap(self, steps: Sequence[Step] | None) -> Heap:
+        """Without `steps`, the loops and nested graphs take no memory."""
+        return self._outline.with_footprints(self._footprints(steps)) if steps else self._outline
 
     def rooms(self, steps: Sequence[Step] | None = None) -> dict[int, float]:
         """For each loop or nested graph, by its step's position: the budget, less what is live around it.
@@ -96,7 +117,6 @@ class Pricer:
     def footprint(self, step: Step) -> Footprint:
         if isinstance(step, Loop):
             return step.footprint
-        assert isinstance(step, Compute)
         node, backend = step.node, self._plan.backend
         if not step.nested:
             return Footprint.of(node, backend)
@@ -142,16 +162,25 @@ def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Foot
 
 
 def seconds(plan: Plan) -> float:
-    """The estimated time. An op with nested graphs counts as one run of the dearest of them."""
-    total, fused = 0.0, fused_values(plan.graph, plan.backend)
-    for step in plan.steps:
-        if isinstance(step, Loop):
-            total += step.seconds
-        elif isinstance(step, Compute):
-            total += max(
-                map(seconds, step.nested), default=seconds_when_whole([step.node], fused, plan.backend)
-            )
-    return total
+    """The estimated time."""
+    fused = fused_values(plan.graph, plan.backend)
+    return sum(step_seconds(step, fused, plan.backend) for step in plan.steps)
+
+
+def step_seconds(step: Step, fused: Collection[Value], backend: Backend) -> float:
+    """`fused` is what `fused_values` gives for its graph. A branch counts as its dearest side."""
+    if isinstance(step, Loop):
+        return loop_seconds(step)
+    node = step.node
+    if not node.subgraphs:
+        return seconds_when_whole([node], fused, backend)
+    nested = step.nested or [Plan.as_written(graph, backend.inside(node, graph)) for graph in node.subgraphs]
+    return max(map(seconds, nested)) * expected_trips(node)
+
+
+def loop_seconds(loop: Loop) -> float:
+    """The loop's own estimate takes no account of what the plan for its trip repeats."""
+    return max(loop.seconds, seconds(loop.inner) * planned(loop.body.units) / loop.tile if loop.inner else 0)
 
 
 def _run(sketch: Sketch, heap: Heap, budget: float, scheduler: str | None) -> Simulation:
@@ -159,4 +188,4 @@ def _run(sketch: Sketch, heap: Heap, budget: float, scheduler: str | None) -> Si
     free = heap.expected()
     if free.peak <= budget or scheduler is None:
         return free
-    return min(free, holding.held_run(sketch.graph, heap, scheduler), key=lambda run: run.peak)
+    return min(free, holding.held_run(sketch.graph, heap, scheduler, budget), key=lambda run: run.peak)

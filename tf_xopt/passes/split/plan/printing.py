@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Node, Value
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan
+from tf_xopt.passes.split.plan.plan import Loop, Plan
 from tf_xopt.passes.split.plan.pricing import seconds
 from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.passes.split.tasks import Request
@@ -31,16 +31,14 @@ def _steps(plan: Plan, depth: int) -> Iterator[str]:
     for step in plan.steps:
         if isinstance(step, Loop):
             lines = list(_loop(step, depth))
-        elif not isinstance(step, Compute):
-            names = f"{step.forward.origin.name!r} and {step.backward.origin.name!r}"
-            lines = [f"run {names} in segments of {step.trips} trips"]
+            lines[0] = f"{'then ' * bool(step.after)}{lines[0]}"
         elif traits.is_free(step.node):
             lines = []
         else:
             is_fused = bool(step.node.outputs) and step.node.output in fused
             verb = "recompute" if step.node in computed else "fuse" if is_fused else "keep"
             types = ", ".join(str(value.type) for value in step.node.outputs)
-            lines = [f"{'then ' * step.waits}{verb} {_name(step.node)} {types}".rstrip()]
+            lines = [f"{'then ' * bool(step.after)}{verb} {_name(step.node)} {types}".rstrip()]
             lines += [
                 line for nested in step.nested if nested.changes_graph for line in _steps(nested, depth)
             ]

@@ -9,9 +9,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tf_xopt.backends import Backend
+from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph.disjoint_sets import DisjointSets
-from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.split.plan.grouping import Group, Grouper, Grouping, smallest_form
+from tf_xopt.passes.split.plan.plan import partial_bytes
 from tf_xopt.passes.split.plan.timing import LoopModel, fused_values, seconds_when_whole
 from tf_xopt.passes.split.prepare.comparisons import Pins
 from tf_xopt.passes.split.tasks import Body
@@ -23,6 +25,11 @@ _WORTHWHILE = 0.85
 _MOST_ALTERNATIVES = 3
 # Requests are merged if they overlap in a tile of this share of the cache, or of the ceiling on tiles.
 _SMALL_TILE = 1 / 4
+
+_CROWDING = 1 / 2
+_TILES_AT_ONCE = (
+    16  # the room that a trip is taken to need, in its largest tiles, with what is live around it
+)
 
 _NO_SHARED_AXIS = "its readers and the ops that make it share no axis to cut further"
 
@@ -68,6 +75,16 @@ def _candidates(graph: Graph, least_bytes: float) -> list[Value]:
     ]
 
 
+def _in_updates(graph: Graph, backend: Backend) -> set[Value]:
+    """What is fused into the update of a variable, and the values that it comes from.
+
+    An update takes a whole operand, so a loop would have to store what now takes no memory.
+    """
+    operands = [node.inputs[1] for node in graph.nodes if node.op in traits.ADDS_TO_VARIABLE]
+    views = heap_of(graph, backend).views if operands else {}
+    return set(post_order(operands, lambda value: views.get(value, ())))
+
+
 @dataclass
 class Limits:
     """In bytes."""
@@ -76,6 +93,16 @@ class Limits:
     cap: float  # values above this size are never stored, if that can be helped
     tile_bytes: float  # the ceiling on a tensor of a trip
     counts_fused: bool  # whether these also hold for values that XLA would fuse away
+    budget: float
+
+    def is_crowded(self, body: Body) -> bool:
+        """Whether a running total and the partial result that a trip adds to it take much of the budget."""
+        return 2 * partial_bytes(body) > _CROWDING * self.budget
+
+    def tile_bytes_in(self, body: Body) -> float:
+        if not self.is_crowded(body):
+            return self.tile_bytes
+        return min(self.tile_bytes, max(1, self.budget - 2 * partial_bytes(body)) / _TILES_AT_ONCE)
 
 
 @dataclass
@@ -100,7 +127,8 @@ class Choice:
 def choose(pins: Pins, limits: Limits, backend: Backend, merges_loops: bool) -> Choice:
     """Decides for each connected part of the large values on its own, by estimated time."""
     graph = pins.graph
-    large = dict.fromkeys(v for v in _candidates(graph, limits.always_stored) if v not in pins.stored)
+    whole = _in_updates(graph, backend).union(pins.stored)
+    large = dict.fromkeys(v for v in _candidates(graph, limits.always_stored) if v not in whole)
     # What an op without a rule gives must be stored, so it is stored in its smallest form.
     smallest_forms = {}
     for node in graph.nodes:
@@ -141,7 +169,9 @@ class _Chooser:
         self._fused = fused_values(pins.graph, backend)
         self.body = functools.cache(lambda group: group.body(grouper.tasks))
         self._models: dict[Hashable, LoopModel] = {}
-        self._best_seconds = functools.cache(lambda model: model.best(limits.tile_bytes).seconds)
+        self._best_seconds = functools.cache(
+            lambda model: model.best(limits.tile_bytes_in(model.body)).seconds
+        )
 
     def model(self, body: Body) -> LoopModel:
         """Repeated blocks share one, as do different sets of recipes that come to the same loop."""

@@ -1,28 +1,38 @@
-"""Searches for a plan that holds one graph within a budget.
+"""Searches for the fastest plan that holds one graph within a budget.
 
-Each attempt caps the size of a stored tensor. A high cap stores most and so repeats least work, and the
-search stops at the first that fits. Branches, a user's loops and the trips of generated loops are planned by
-the same search, each with the room that the graph around it leaves.
+Each attempt caps the size of a stored tensor. A high cap stores most and so repeats least work. A low one
+puts a whole network in one loop over its batch, unless something ties the examples together. So the caps go
+down until a plan fits. If that plan is slow, or there is none, each cap is tried with checkpoints too, and
+the least estimated time wins.
+
+Branches, a user's loops and the trips of generated loops are planned by the same search, each with the room
+that the graph around it leaves.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tf_xopt.backends import Backend
+from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.passes.split.plan.consistency import choose_consistently
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Price, Role, Step, nested_plans
-from tf_xopt.passes.split.plan.pricing import Pricer, priced
+from tf_xopt.passes.split.plan.outline import Outline
+from tf_xopt.passes.split.plan.plan import Loop, Plan, Price, Role
+from tf_xopt.passes.split.plan.pricing import priced, seconds
 from tf_xopt.passes.split.plan.recipes import Choice, Limits
 from tf_xopt.passes.split.plan.sizing import Sizer
 from tf_xopt.passes.split.plan.steps import steps_of
 from tf_xopt.passes.split.plan.timing import LoopModel
+from tf_xopt.passes.split.prepare.accumulation import with_accumulation
 from tf_xopt.passes.split.prepare.cuttable import with_cuttable_ops
 from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
 from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
+from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.passes.split.prepare.user_loops import Form, loop_forms
 from tf_xopt.passes.split.tasks import Body
 from tf_xopt.rules import traits
 
@@ -32,11 +42,15 @@ _LOWEST_CAP = 1 / 4096  # of the budget
 # The search ends when this many caps have brought no progress, for a trip and for any other graph.
 _PATIENCE_IN_TRIP, _PATIENCE = 2, 4
 _PROGRESS = 0.98  # a peak below this share of the lowest so far
-# The shares of its room that a loop is given, one after another, while the whole plan does not fit.
-_SHARES_OF_ROOM = (1, 0.9, 0.5, 0.2)
 _LEAST_SPARE = 0.02  # of the budget. With less, a lower cap would spend long on loops that seldom fit
 _FAR_OVER = 1.5  # a lower cap also regroups the loops, which seldom gains more than this factor
-_LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the graph leaves it less
+# If a plan stores less than this share of the budget around its loops, storing still less gains nothing.
+_ROOMY = 1 / 8
+# In multiples of the time of the graph as written: a plan that ends the search, and tiles that repeat so much
+# that checkpoints are tried before them.
+_CHEAP, _DEAR = 1.15, 2
+_SQUEEZED = 1.25  # loops that are this much slower than with the whole budget would gain from more room
+_WORTHWHILE = 0.95  # the share of the best time that another plan must be under, as estimates are rough
 
 
 @dataclass
@@ -46,6 +60,7 @@ class Effort:
     # Counts down the nodes of the trips that were planned in vain, by a planner and all that derive from it.
     # Below zero a trip gets one attempt, and once one loop has failed to fit, the rest are not nested.
     nodes: int = 2000
+    trips: dict[Hashable, Plan] = field(default_factory=dict)  # that need not be planned again
 
 
 @dataclass(frozen=True)
@@ -55,63 +70,68 @@ class Planner:
     tile_ceiling: float = math.inf  # no tensor of a trip is larger
     scheduler: str | None = "best"  # None if the schedule pass is off
     merges_loops: bool = True
+    is_probe: bool = False  # whether any plan that fits will do
     depth: int = 0  # how many generated loops are around the graph
     effort: Effort = field(default_factory=Effort)
 
     def plan(self, graph: Graph, budget: float, role: Role = Role.FUNCTION) -> Plan:
-        """The first plan that fits, or else the one that comes closest."""
-        closest: Plan | None = None
-        patience = _PATIENCE_IN_TRIP if self.depth else _PATIENCE
-        for cap in self._caps(graph, budget):
-            plan = self._attempt(graph, budget, role, cap, _LEAST_SPARE * budget if closest else 0)
-            if plan.fits:
-                return plan
-            self.effort.nodes -= len(graph.nodes) if self.depth else 0
-            if closest is None or plan.least_peak < _PROGRESS * closest.least_peak:
-                closest = plan
-            else:
-                patience -= 1
-            if not patience or self._is_spent or _left_by_any_cap(plan.price, cap) > _FAR_OVER * budget:
-                break
-        assert closest is not None
-        return closest
+        """The fastest plan that was found to fit, or else the one that comes closest."""
+        return _Search(self, graph, budget, role).run()
+
+    def tightened(self, plan: Plan, graph: Graph, budget: float) -> Plan:
+        """For a little less than the plan that `graph` got. Checkpoints adapt to that with no new search."""
+        if plan.has_checkpoints and not plan.is_reformed:
+            outline = self.outline(Form(graph, False), budget, plan.role, plan.cap, is_reformed=False)
+            if found := outline.checkpointed(_CHEAP * seconds(plan)):
+                return found
+        return self.plan(graph, budget, plan.role)
+
+    def nested(self, node: Node, room: float) -> tuple[Plan, ...]:
+        return tuple(
+            replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
+            for graph in node.subgraphs
+        )
 
     def sizer(self, body: Body, model: LoopModel) -> Sizer:
-        def plan_trip(trip: Graph, room: float, ceiling: float) -> Plan:
-            return self.inside_loop(ceiling).plan(trip, room, Role.TRIP)
-
         can_nest = self.depth + 1 < _DEEPEST_NESTING
         return Sizer(
-            body, model, self.backend, self.tile_ceiling, self.scheduler, plan_trip if can_nest else None
+            body,
+            model,
+            self.backend,
+            self.tile_ceiling,
+            self.scheduler,
+            self._plan_trip if can_nest else None,
         )
+
+    def _plan_trip(self, body: Body, tile: Size, is_first: bool, room: float, ceiling: float) -> Plan:
+        """Repeated blocks share one plan, whose ops have the names of the first."""
+        key = body.work, tile, is_first, room, ceiling, self.depth, self.backend
+        if key not in self.effort.trips:
+            trip = trip_graph(body, tile, self.backend.is_compiled, is_first)
+            self.effort.trips[key] = self.inside_loop(ceiling).plan(trip, room, Role.TRIP)
+        return self.effort.trips[key]
 
     def inside_loop(self, ceiling: float) -> Planner:
         return replace(self, threshold=ceiling, tile_ceiling=ceiling, depth=self.depth + 1)
 
     @property
-    def _is_spent(self) -> bool:
+    def is_spent(self) -> bool:
         return self.depth > 0 and self.effort.nodes < 0
 
-    def _caps(self, graph: Graph, budget: float) -> Iterator[float]:
-        """Each is at most a third of the last, and excludes at least one more size of tensor."""
-        cap = min(budget, self.threshold)
-        yield cap
-        sizes = {value.nbytes for node in graph.nodes if node.inputs for value in node.outputs}
-        while smaller := [size for size in sizes if _LOWEST_CAP * budget < size <= cap]:
-            cap = min(cap / _CAP_STEP, max(smaller) - 1)
-            yield cap
-
-    def _attempt(self, graph: Graph, budget: float, role: Role, cap: float, spare: float) -> Plan:
-        """It gives up before sizing the loops unless the rest leaves them `spare` bytes of the budget."""
-        choice = self._choose(graph, budget, cap)
+    def outline(self, form: Form, budget: float, role: Role, cap: float, is_reformed: bool) -> Outline:
+        choice = self._choose(form.graph, budget, cap)
         left_whole = choice.left_whole(self._always_stored(cap))
-        outline = Plan(choice.graph, self.backend, steps_of(choice), role, budget, left_whole=left_whole)
-        plan = self._sized(outline, choice, spare)
-        if plan.changes_graph or choice.graph is graph:
-            return plan
-        # The graph was prepared for loops that it did not get.
-        plain = replace(Plan.as_written(graph, self.backend, role), budget=budget, left_whole=left_whole)
-        return priced(plain, self.scheduler)
+        plan = Plan(
+            choice.graph,
+            self.backend,
+            steps_of(choice),
+            role,
+            is_reformed,
+            budget,
+            cap,
+            left_whole=left_whole,
+        )
+        return Outline(plan, choice, self)
 
     def _always_stored(self, cap: float) -> float:
         """The size up to which a tensor is as fast whole as in tiles."""
@@ -121,16 +141,21 @@ class Planner:
 
     def _choose(self, graph: Graph, budget: float, cap: float) -> Choice:
         """The recipes and their loops, on the graph as it had to be prepared for them."""
+        graph = with_accumulation(graph, cap, budget, self.backend.is_compiled)
         graph = with_cuttable_ops(graph, cap, budget, self.backend)
         limits = Limits(
             always_stored=self._always_stored(cap),
             cap=cap,
             tile_bytes=min(self.tile_ceiling, budget / 2),
             counts_fused=self.threshold < math.inf,
+            budget=budget,
         )
         choice = choose_consistently(move_into_bodies(graph, cap), limits, self.backend, self.merges_loops)
         for _ in range(2):  # a softmax in a loop's way is decomposed, and the next may then be in the way
             blockers = {n for v, n in choice.blocked.items() if n.op in traits.COMPOSITE and v.nbytes > cap}
+            # Spelled out, it may let the loop cut an index that the large result has.
+            crowded = (body for body in choice.groups.values() if limits.is_crowded(body))
+            blockers.update(t.node for body in crowded for t in body.order if t.node.op in traits.COMPOSITE)
             reducing = [s.node for group in choice.groups for s in group.sinks.values() if s.is_reducing]
             decomposed = with_cuttable_statistics(
                 choice.graph, blockers, reducing, cap, self.backend.is_compiled
@@ -140,53 +165,107 @@ class Planner:
             choice = choose_consistently(decomposed, limits, self.backend, self.merges_loops)
         return choice
 
-    def _sized(self, outline: Plan, choice: Choice, least_spare: float) -> Plan:
-        """The outline with a tile for each loop and a plan for each nested graph, priced."""
-        pricer, steps, budget = Pricer(outline, self.scheduler), list(outline.steps), outline.budget
-        if pricer.peak_outside_loops > budget:
-            return replace(outline, price=pricer.lower_bound())
-        if pricer.peak_outside_loops > budget - least_spare and pricer.sketch.runners:
-            return replace(outline, price=pricer.lower_bound()._replace(is_given_up=True))
-        sizers = {
-            position: self.sizer(step.body, choice.model(step.body))
-            for position, step in enumerate(steps)
-            if isinstance(step, Loop)
-        }
-        closest: Plan | None = None
-        for share in _SHARES_OF_ROOM:
-            is_retry = closest is not None
-            rooms = pricer.rooms(steps if is_retry else None)
-            rooms = {position: max(share * room, _LEAST_ROOM * budget) for position, room in rooms.items()}
-            gives_up = False
-            for position, room in sorted(rooms.items(), key=lambda item: item[1]):  # the hardest first
-                step = steps[position]
-                if is_retry and sum(pricer.footprint(step)) <= room:
-                    continue
-                if isinstance(step, Compute):
-                    steps[position] = replace(step, nested=self._nested(step.node, room))
-                else:
-                    steps[position] = sizers[position].fastest(room, may_nest=not gives_up)
-                gives_up |= self.effort.nodes < 0 and _cannot_shrink(steps[position])
-            plan = pricer.priced(steps)
-            # What libraries take for one loop stays resident, and so crowds all other steps.
-            if not plan.fits and (spare := budget - (plan.price.peak - plan.price.library)) > 0:
-                steps = [
-                    sizers[position].with_library_within(step, spare) if isinstance(step, Loop) else step
-                    for position, step in enumerate(steps)
-                ]
-                plan = pricer.priced(steps)
-            if closest is None or (plan.price.peak < closest.price.peak and not plan.is_hopeless):
-                closest = plan
-            if plan.fits or not rooms or self._is_spent or any(map(_cannot_shrink, steps)):
-                break
-        assert closest is not None
-        return closest
 
-    def _nested(self, node: Node, room: float) -> tuple[Plan, ...]:
-        return tuple(
-            replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
-            for graph in node.subgraphs
-        )
+class _Search:
+    def __init__(self, planner: Planner, graph: Graph, budget: float, role: Role) -> None:
+        self._planner, self._graph, self._budget, self._role = planner, graph, budget, role
+        self._best: Plan | None = None  # of those that fit
+        self._closest: Plan | None = None  # of the others
+        self._at_ease: Outline | None = None  # one that fits, with its loops about as fast as they can be
+        self._crowded: list[Outline] = []  # that store much, and have not been tried with checkpoints
+
+    def run(self) -> Plan:
+        planner, graph = self._planner, self._graph
+        patience = _PATIENCE_IN_TRIP if planner.depth else _PATIENCE
+        for cap in self._caps():
+            closest, plan = self._closest, self._attempt(Form(graph, False), cap)
+            for form in loop_forms(graph, cap, planner.backend):
+                if not self._is_cheap:
+                    self._attempt(form, cap)
+            if self._best and (plan is None or self._is_roomy(plan) or planner.is_probe or self._is_cheap):
+                break
+            patience -= self._closest is closest and not (plan and plan.fits)
+            is_stuck = plan and _left_by_any_cap(plan.price, cap) > _FAR_OVER * self._budget
+            if not patience or planner.is_spent or is_stuck:
+                break
+        if self._crowded and not (self._best and (planner.is_probe or self._is_cheap)):
+            self._try_checkpoints()
+        found = self._best or self._closest
+        assert found is not None
+        return found
+
+    def _caps(self) -> Iterator[float]:
+        """Each is at most a third of the last, and excludes at least one more size of tensor."""
+        cap = min(self._budget, self._planner.threshold)
+        yield cap
+        sizes = {value.nbytes for node in self._graph.nodes if node.inputs for value in node.outputs}
+        while smaller := [size for size in sizes if _LOWEST_CAP * self._budget < size <= cap]:
+            cap = min(cap / _CAP_STEP, max(smaller) - 1)
+            yield cap
+
+    def _attempt(self, form: Form, cap: float) -> Plan | None:
+        """The plan without checkpoints. None if its loops repeat so much that no lower cap can win."""
+        planner, is_reformed = self._planner, form.graph is not self._graph
+        outline = planner.outline(form, self._budget, self._role, cap, is_reformed)
+        if form.needs_tiles and not any(isinstance(step, Loop) for step in outline.plan.steps):
+            return None
+        if self._at_ease and outline.least_seconds > self._at_ease.least_seconds / _SQUEEZED:
+            return None
+        if self._crowded and outline.least_seconds > _DEAR * self._written_seconds:
+            self._try_checkpoints()
+            if outline.least_seconds > self._to_beat:
+                return None
+        if self._best and outline.least_seconds > self._to_beat:
+            return replace(outline.plan, price=outline.pricer.lower_bound()._replace(is_given_up=True))
+        plan = outline.tiled(_LEAST_SPARE * self._budget if self._closest else 0)
+        if not plan.changes_graph and plan.graph is not form.graph:  # prepared for loops that it did not get
+            plain = Plan.as_written(form.graph, planner.backend, self._role)
+            plan = priced(replace(plain, budget=self._budget, left_whole=plan.left_whole), planner.scheduler)
+        if not self._is_roomy(plan) and (plan.changes_graph or not plan.fits):
+            if plan.fits and seconds(plan) <= _SQUEEZED * outline.least_seconds:
+                self._at_ease = outline
+            else:
+                self._crowded.append(outline)
+        self._consider(plan)
+        return plan
+
+    def _try_checkpoints(self) -> None:
+        # Two caps can come to the same loops.
+        outlines = {outline.least_seconds: outline for outline in self._crowded}.values()
+        self._crowded = []
+        for outline in sorted(outlines, key=lambda outline: (outline.is_cramped, outline.least_seconds)):
+            if self._best and (self._planner.is_probe or (outline.is_cramped and self._best.has_checkpoints)):
+                break
+            is_promising = _CHEAP * outline.least_seconds < self._to_beat
+            if is_promising and (plan := outline.checkpointed(self._to_beat)):
+                self._consider(plan)
+
+    def _consider(self, plan: Plan) -> None:
+        if not plan.fits:
+            self._planner.effort.nodes -= len(plan.graph.nodes) if self._planner.depth else 0
+            if self._closest is None or plan.least_peak < _PROGRESS * self._closest.least_peak:
+                self._closest = plan
+        elif self._best is None or seconds(plan) < self._to_beat:
+            self._best = plan
+
+    def _is_roomy(self, plan: Plan) -> bool:
+        return plan.price.peak_outside_loops <= _ROOMY * self._budget
+
+    @cached_property
+    def _written_seconds(self) -> float:
+        return seconds(Plan.as_written(self._graph, self._planner.backend))
+
+    @property
+    def _to_beat(self) -> float:
+        return _WORTHWHILE * seconds(self._best) if self._best else math.inf
+
+    @property
+    def _is_cheap(self) -> bool:
+        """Whether the best plan is about as fast as the graph as written, with no value computed again."""
+        best = self._best
+        if best is None or best.has_checkpoints:
+            return False
+        return not best.changes_graph or seconds(best) <= _CHEAP * self._written_seconds
 
 
 def _left_by_any_cap(price: Price, cap: float) -> int:
@@ -195,10 +274,3 @@ def _left_by_any_cap(price: Price, cap: float) -> int:
     They are the running loop's, and those of the tensors that are stored although they are above this cap.
     """
     return price.loop_at_peak + sum(size for size in price.tensors_at_peak if size > cap)
-
-
-def _cannot_shrink(step: Step) -> bool:
-    """Whether it is over its room at its smallest, so that giving it less will not help."""
-    if isinstance(step, Loop) and step.tile == step.body.least_tile and sum(step.footprint) > step.room:
-        return True
-    return not all(plan.fits for plan in nested_plans(step))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,20 +9,19 @@ from weakref import WeakKeyDictionary
 
 from tf_xopt.backends import Backend
 from tf_xopt.graph.extents import Size
-from tf_xopt.graph.ir import Graph
-from tf_xopt.passes.split.plan.plan import Loop, Plan, Price
-from tf_xopt.passes.split.plan.pricing import loop_footprint, trip_price
+from tf_xopt.passes.split.plan.plan import Loop, Plan, Price, partial_bytes
+from tf_xopt.passes.split.plan.pricing import loop_footprint, loop_seconds, trip_price
 from tf_xopt.passes.split.plan.timing import LoopModel, Tiling
-from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.passes.split.tasks import Body
 
-# From the graph of a trip, its budget and a ceiling on its tensors to its plan.
-PlanTrip = Callable[[Graph, float, float], Plan]
+# From a body, a tile, whether it is the first, a budget and a ceiling on tensors to the plan for that trip.
+PlanTrip = Callable[[Body, Size, bool, float, float], Plan]
 
 # By model, as the loops that do the same work share one, and then by tile.
 _trip_prices: WeakKeyDictionary[LoopModel, dict[Size, Price]] = WeakKeyDictionary()
 
 _MOST_SHRINKS = 4
+_MISJUDGED = 2  # nesting is thought over if the plan for a trip takes this many times what was expected
 _MOST_WASTE = 0.7  # the share of a loop's room that the allocator may waste
 
 
@@ -44,9 +42,12 @@ class Sizer:
     ) -> None:
         self._model, self._body, self._backend = model, body, backend
         self._ceiling, self._scheduler, self._plan_trip = ceiling, scheduler, plan_trip
-        self._trip_graph = functools.cache(
-            lambda tile, is_first=False: trip_graph(body, tile, backend.is_compiled, is_first)
-        )
+
+    def seconds(self, room: float) -> float:
+        """Roughly what `fastest` will take, found without planning any trip."""
+        if partial_bytes(self._body) > room:
+            return math.inf
+        return self.tilings(room, is_complete=False)[0].seconds
 
     def fastest(self, room: float, may_nest: bool) -> Loop:
         """The loop that is expected to be fastest within the room, or else one that comes close to it."""
@@ -60,7 +61,18 @@ class Sizer:
         for tile in dict.fromkeys([math.isqrt(loop.tile * least), least]):
             if loop.inner and not loop.inner.fits and tile < loop.tile:
                 loop = self.loop(Tiling(self._model.seconds(tile, room), tile, is_nested=True), room)
+        if loop.inner and (not loop.inner.fits or loop_seconds(loop) > _MISJUDGED * loop.seconds):
+            flat = self._fastest_flat(room)
+            if flat and (not loop.inner.fits or flat.seconds < loop_seconds(loop)):
+                return flat
         return loop
+
+    def _fastest_flat(self, room: float) -> Loop | None:
+        for tiling in self._model.ranked(min(self._ceiling_in(room), room)):
+            loop = Loop(self._body, self._model.evened(tiling.tile), room=room, seconds=tiling.seconds)
+            if not tiling.is_nested and self._fits_flat(loop):
+                return self.flat(loop)
+        return None
 
     def tilings(self, room: float, is_complete: bool = True) -> list[Tiling]:
         """The best tiling whose trip fits, if any does. If `is_complete`, all that are as small follow."""
@@ -81,7 +93,7 @@ class Sizer:
         if not self._plan_trip or (not tiling.is_nested and self._fits_flat(loop)):
             return self.flat(loop)
         tile, left, _ = loop.division
-        inner = self._plan_trip(self._trip_graph(tile), room, self._ceiling_in(room))
+        inner = self._plan_trip(self._body, tile, False, room, self._ceiling_in(room))
         if flat := self._flat_instead(loop, inner):
             return flat
         loop, prices = (
@@ -89,7 +101,7 @@ class Sizer:
             [inner.price],
         )
         if left and not inner.is_hopeless:
-            first = self._plan_trip(self._trip_graph(left, True), room, self._ceiling_in(room))
+            first = self._plan_trip(self._body, left, True, room, self._ceiling_in(room))
             loop, prices = (
                 replace(loop, inner_remainder=first if first.changes_graph else None),
                 [*prices, first.price],

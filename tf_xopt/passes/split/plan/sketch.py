@@ -66,26 +66,23 @@ class PlanSketch(Sketch):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.backend)
         graph = plan.graph
+        self._values: dict[Value, Value] = {}
+        self._by_position: list[Node] = []
         if plan.keeps_graph and plan.role is not Role.TRIP:
-            self.graph = graph
+            self.graph, self._by_position = graph, [s.node for s in plan.steps if isinstance(s, Compute)]
             self.runners = {
                 s.node: i for i, s in enumerate(plan.steps) if isinstance(s, Compute) and s.node.subgraphs
             }
             return
-        self._values: dict[Value, Value] = {}
         self._stand_ins: dict[Node, Node] = {}
         self._last_loop: Node | None = None
         for position, step in enumerate(plan.steps):
-            if isinstance(step, Loop):
-                self.runners[self._loop(step)] = position
-            elif isinstance(step, Compute):
-                stand_in = self._compute(step)
-                if step.node.subgraphs:
-                    self.runners[stand_in] = position
-                elif plan.role is Role.TRIP:
-                    self._count_lowering(stand_in)
-            else:
-                raise NotImplementedError(f"{type(step).__name__} cannot be priced")
+            stand_in = self._loop(step) if isinstance(step, Loop) else self._compute(step)
+            self._by_position.append(stand_in)
+            if isinstance(step, Loop) or step.node.subgraphs:
+                self.runners[stand_in] = position
+            elif plan.role is Role.TRIP:
+                self._count_lowering(stand_in)
         self.graph.parameters += [self._values[value] for value in graph.parameters]
         outputs = [self._values[value] for value in graph.outputs]
         if plan.role is Role.TRIP:
@@ -96,36 +93,45 @@ class PlanSketch(Sketch):
         self.graph.effects += [node for node in self.graph.nodes if not node.outputs or not node.is_pure]
         self.graph.effects += [self._stand_ins[node] for node in graph.effects]
 
+    def stand_in(self, position: int) -> Node:
+        """For the plan's step at this position."""
+        return self._by_position[position]
+
+    def holder(self, value: Value) -> Value:
+        """What stands for the last computation of a value of the plan's graph."""
+        return self._values.get(value, value)
+
     def _stands_for(self, stand_ins: Iterable[Value], values: Iterable[Value]) -> None:
         for stand_in, value in zip(stand_ins, values):
             self._values[value], self.originals[stand_in] = stand_in, value
 
     def _compute(self, step: Compute) -> Node:
         node, inputs = step.node, [self._values[value] for value in step.node.inputs]
-        if step.waits and self.graph.nodes:
-            inputs = self._after(self.graph.nodes[-1], node, inputs)
+        earlier = [self._stand_ins[step.after]] if step.after else []
+        if earlier and (operand := self.backend.gated_operand(node)):
+            op = _OPAQUE if self.backend.copied_to_hold(node) else "IdentityN"
+            gated = self._add(op, [self._values[operand], self._signal(earlier[0])], [operand.type]).output
+            inputs, earlier = [gated if old is operand else new for old, new in zip(node.inputs, inputs)], []
         stand_in = self._stand_ins[node] = self._like(node, inputs, [value.type for value in node.outputs])
-        stand_in.controls = tuple(self._stand_ins[source] for source in node.controls)
+        stand_in.controls = (*earlier, *(self._stand_ins[source] for source in node.controls))
         for new, old in zip(stand_in.outputs, node.outputs):
             new.contents = old.contents
         self._stands_for(stand_in.outputs, node.outputs)
         return stand_in
 
-    def _after(self, earlier: Node, node: Node, inputs: list[Value]) -> list[Value]:
-        """The inputs, with the first made to depend on an earlier stand-in."""
-        if not inputs:
-            return inputs
-        signal = self._add(_OPAQUE, earlier.outputs[:1], [TensorType(FLOAT32, ())]).output
-        op = _OPAQUE if self.backend.copied_to_hold(node) else "IdentityN"
-        return [self._add(op, [inputs[0], signal], [inputs[0].type]).output, *inputs[1:]]
+    def _signal(self, earlier: Node) -> Value:
+        """A scalar that depends on a stand-in."""
+        smallest = min(earlier.outputs, key=lambda value: value.nbytes)
+        return self._add(_OPAQUE, [smallest], [TensorType(FLOAT32, ())]).output
 
     def _loop(self, loop: Loop) -> Node:
         """Blank results, the loop that fills them, and the copies that finish them."""
         body = loop.body
         zero: list[Value] = []  # the scalar through which it waits for the loop before, if it does
-        if self._last_loop and self.backend.chains_loops:
-            smallest = min(self._last_loop.outputs, key=lambda value: value.nbytes)
-            zero = [self._add(_OPAQUE, [smallest], [TensorType(FLOAT32, ())]).output]
+        if loop.after:
+            zero = [self._signal(self._stand_ins[loop.after])]
+        elif self._last_loop and self.backend.chains_loops:
+            zero = [self._signal(self._last_loop)]
         states = [r.part_types(body.units, body.units) for r in body.results]
         blanks = [self._add(_OPAQUE, zero, [type]).output for types in states for type in types]
         operands = [*blanks, *zero, *(self._values[value] for value in body.operands)]
