@@ -163,7 +163,8 @@ def test_many_middling_tensors_count_together(jit):
         total = tf.add_n([tf.reduce_sum(term) for term in terms])
         return [tf.reduce_max(tf.cos(term * total / 1e5)) for term in terms]
 
-    split(fn, X, Y, memory_limit=400_000, jit_compile=jit)
+    rewritten = check(fn, X, Y, memory_limit=400_000, jit_compile=jit)
+    assert rewritten.peak < 400_000 < rewritten.report["peak_bytes_before"]
 
 
 LONG = {

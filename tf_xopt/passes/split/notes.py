@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.passes.context import Note
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan
+from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, values_of
+from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.passes.split.prepare.user_loops import loop_notes
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.rules import traits
 from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.rules.regions import LOOP
 from tf_xopt.rules.rule import rule_for, why_no_rule
@@ -26,6 +29,7 @@ def describe(plan: Plan, depth: int = 0) -> Iterator[Note]:
             Entry.LEFT_ALONE, f"{value.describe()} is stored whole: {why_whole(blocker)}", value.node.origin
         )
     yield from loop_notes(plan.graph)
+    yield from _checkpoints(plan, depth) if plan.has_checkpoints else ()
     tiled_before: set[Node] = set()
     for step in plan.steps:
         if isinstance(step, Loop):
@@ -48,6 +52,20 @@ def why_whole(blocker: Node | None) -> str:
     if not rule_for(blocker):
         return f"it is the smallest form of the result of {blocker.origin.name!r}, and {why_no_rule(blocker)}"
     return f"{blocker.op} {blocker.origin.name!r} cannot be cut along any axis that its readers can"
+
+
+def _checkpoints(plan: Plan, depth: int) -> Iterator[Note]:
+    runs = Counter(value for step in plan.steps for value in values_of(step))
+    fused = fused_values(plan.graph, plan.backend)
+    dropped = [v for v, count in runs.items() if count > 1 and v not in fused and not traits.is_free(v.node)]
+    if dropped:
+        largest, most = max(dropped, key=lambda value: value.nbytes), max(map(runs.__getitem__, dropped))
+        message = (
+            f"{'within that, ' if depth else ''}dropped {len(dropped)} of the tensors, "
+            f"{format_size(sum(value.nbytes for value in dropped))} in all, and computed them again from "
+            f"checkpoints{f', up to {most - 1} times' if most > 2 else ''}; the largest is {largest.describe()}"
+        )
+        yield Note(Entry.REWRITTEN, message, largest.node.origin)
 
 
 def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from tf_xopt.cost.schedulers import written_order
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.passes.same_bits.meetings import Meeting, is_meeting, meetings_in, tags_of
-from tf_xopt.passes.split.plan.plan import Loop, Plan, Step
+from tf_xopt.passes.split.plan.plan import Loop, Plan, Step, values_of
 from tf_xopt.passes.split.plan.pricing import Pricer, step_seconds
 from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.rules import Kind, kind_of, traits
@@ -53,7 +53,7 @@ class Dataflow:
     ) -> None:
         self._plan, sketch, graph = plan, pricer.sketch, plan.graph
         heap, fused = pricer.heap(steps if counts_runners else None), fused_values(graph, plan.backend)
-        held = {value: sketch.holder(value) for step in steps for value in _made(step)}
+        held = {value: sketch.holder(value) for step in steps for value in values_of(step)}
         ascending = sorted(heap.sizes[x] for x in held.values())
         totals = zip(ascending, accumulate(ascending))
         self._least = next((n for n, total in totals if total > _KEPT_SHARE * plan.budget), 2**62)
@@ -97,7 +97,7 @@ class Dataflow:
 
     def _add(self, stage: Stage, is_view: bool) -> None:
         step, node, backend = stage.step, stage.node, self._plan.backend
-        reads, made = step.body.operands if isinstance(step, Loop) else node.inputs, _made(step)
+        reads, made = step.body.operands if isinstance(step, Loop) else node.inputs, values_of(step)
         stage.inputs = list(dict.fromkeys(self.makers[x] for x in reads))
         stage.views = post_order(
             (each for each in stage.inputs if each in self._views),
@@ -142,12 +142,6 @@ class Dataflow:
             whole[-1].meetings.append((sources[0], whole[:-1]))
         else:
             self._pinned.add(meeting.subject)
-
-
-def _made(step: Step) -> Sequence[Value]:
-    if isinstance(step, Loop):
-        return [value for result in step.body.results for value in result.values]
-    return step.node.outputs
 
 
 def _holds_its_meetings(loop: Loop) -> bool:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -171,6 +171,13 @@ class Plan:
     @property
     def changes_graph(self) -> bool:
         return any(plan.is_reformed or not plan.keeps_graph for plan in self.walk())
+
+
+def values_of(step: Step) -> Sequence[Value]:
+    """Those that the step gives."""
+    if isinstance(step, Loop):
+        return [value for result in step.body.results for value in result.values]
+    return step.node.outputs
 
 
 def nested_plans(step: Step) -> tuple[Plan, ...]:
