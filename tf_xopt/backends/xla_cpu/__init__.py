@@ -34,6 +34,8 @@ class XlaCpu(Xla):
         rule = rule_for(node)
         if rule is None or not node.inputs or not node.inputs[0].dtype.is_inexact:
             return 0
+        if node.op in CONVOLUTIONS:  # it packs the operand that slides
+            return node.inputs[2 if node.op in KERNEL_GRADIENTS else 1].nbytes
         if rule.kind is Kind.CONTRACTION:
             if not is_of_matrices(node) or sums_along_rows(node, 0):
                 return 0

@@ -53,13 +53,13 @@ def fast_form_bytes(node: Node) -> int:
         return 0
     if node.op in KERNEL_GRADIENTS and len(slides) == 3 and slides[1].stride != slides[2].stride:
         return 0  # strides become dilations, and Conv3D's shape function mixes up the last two of those
-    if convolution.is_depthwise:
+    if _is_depthwise(convolution):
         copies = math.prod(slide.taps for slide in slides)
     elif node.op in IMAGE_GRADIENTS and not _has_one_tap_in_each_phase(convolution):
         copies = math.prod(slide.stride for slide in slides)
     else:
         copies = number(channels // kernel.shape[-2]) if node.op in KERNEL_GRADIENTS else 1
-    if copies > _MOST_COPIES or not (convolution.is_depthwise or is_slow_as_written(node)):
+    if copies > _MOST_COPIES or not (_is_depthwise(convolution) or is_slow_as_written(node)):
         return 0
     positions = planned(image.shape[0]) * math.prod(slide.length + sum(slide.margins) for slide in slides)
     elements = positions * number(channels)
@@ -76,10 +76,14 @@ class _FastForm:
         self._builder, self._convolution = builder, convolution
         self._slides = [slide._replace(axis=axis) for axis, slide in enumerate(convolution.slides, 1)]
         self._spatial = [slide.axis for slide in self._slides]
-        self._last = convolution.image.rank - 1
-        self._groups = number(
-            convolution.image.shape[convolution.channel_axis] // convolution.kernel.shape[-2]
+        self._last, self._is_depthwise = convolution.image.rank - 1, _is_depthwise(convolution)
+        channels, (*taps, read, written) = (
+            convolution.image.shape[convolution.channel_axis],
+            convolution.kernel.shape,
         )
+        last_two = (channels, read * written // channels) if self._is_depthwise else (read, written)
+        self._kernel_shape = (*taps, *last_two)
+        self._groups = number(channels // read)
 
     def of(self, inputs: Sequence[Value]) -> Value:
         builder, node, channel = self._builder, self._convolution.node, self._convolution.channel_axis
@@ -94,16 +98,17 @@ class _FastForm:
             return builder.cast(
                 self._kernel_gradient(turned(inputs[0]), turned(inputs[2])), node.output.dtype
             )
+        kernel = builder.reshape(widened(inputs[1]), self._kernel_shape)
         if node.op in IMAGE_GRADIENTS:
-            result = self._image_gradient(widened(inputs[1]), turned(inputs[2]))
+            result = self._image_gradient(kernel, turned(inputs[2]))
         else:
-            result = self._forward(turned(inputs[0]), widened(inputs[1]), self._slides)
+            result = self._forward(turned(inputs[0]), kernel, self._slides)
         if channel != self._last:
             result = builder.move_axis(builder.fenced(result), self._last, channel)
         return builder.cast(result, node.output.dtype)
 
     def _forward(self, image: Value, kernel: Value, slides: Sequence[Slide]) -> Value:
-        if not self._convolution.is_depthwise:
+        if not self._is_depthwise:
             return self._dense(image, kernel, slides)
         builder = self._builder
         weights = builder.reshape(
@@ -148,8 +153,8 @@ class _FastForm:
 
     def _kernel_gradient(self, image: Value, gradient: Value) -> Value:
         builder, shape, last = self._builder, self._convolution.kernel.shape, self._last
-        if self._convolution.is_depthwise:
-            gradient = builder.reshape(gradient, (*gradient.shape[:-1], *shape[-2:]))
+        if self._is_depthwise:
+            gradient = builder.reshape(gradient, (*gradient.shape[:-1], *self._kernel_shape[-2:]))
             products = (
                 builder.map("Mul", builder.reshape(seen, (*seen.shape, 1)), gradient)
                 for seen in self._seen_by_each_tap(image, self._slides)
@@ -201,14 +206,14 @@ class _FastForm:
         lengths = [n * stride for n, stride in zip(numbers(places), strides)]
         margins = {s.axis: (-start, start + s.length - n) for s, start, n in zip(slides, starts, lengths)}
         image = with_margins(builder, builder.reshape(image, (batch, *lengths, channels)), margins)
-        if not self._convolution.is_depthwise:
+        if not self._is_depthwise:
             return image
-        by_channel = builder.reshape(image, (*image.shape[:-1], *self._convolution.kernel.shape[-2:]))
+        by_channel = builder.reshape(image, (*image.shape[:-1], *self._kernel_shape[-2:]))
         return builder.reduce("Sum", by_channel, [rank + 2])
 
     def _with_channels_swapped(self, kernel: Value) -> Value:
         builder, (*taps, read, written) = self._builder, kernel.shape
-        if self._convolution.is_depthwise:
+        if self._is_depthwise:
             return builder.reshape(kernel, (*taps, read * written, 1))
         rank, groups = len(taps), self._groups
         by_group = builder.reshape(kernel, (*taps, read, groups, written // groups))
@@ -222,7 +227,7 @@ class _FastForm:
             shared, at = math.gcd(slide.stride, slide.dilation), first + slide.before
             taps = [tap for tap in range(slide.taps) if (at - slide.dilation * tap) % slide.stride == 0]
             if not taps:
-                channels = kernel.shape[-2 if self._convolution.is_depthwise else -1]
+                channels = kernel.shape[-2 if self._is_depthwise else -1]
                 return builder.zeros(TensorType(gradient.dtype, (gradient.shape[0], *places, channels)))
             before = (slide.dilation * taps[-1] - at) // slide.stride
             slides.append(
@@ -231,6 +236,11 @@ class _FastForm:
             ranges.append(range(taps[-1], -1, -(slide.stride // shared)))
         mirrored = take_ranges(builder, kernel, [*ranges, *map(whole, kernel.shape[-2:])])
         return self._forward(gradient, mirrored, slides)
+
+
+def _is_depthwise(convolution: Convolution) -> bool:
+    """A convolution with a group for each channel is one too."""
+    return convolution.is_depthwise or (convolution.is_grouped and convolution.kernel.shape[-2] == 1)
 
 
 def _has_one_tap_in_each_phase(convolution: Convolution) -> bool:
