@@ -63,7 +63,8 @@ def _checkpoints(plan: Plan, depth: int) -> Iterator[Note]:
         message = (
             f"{'within that, ' if depth else ''}dropped {len(dropped)} of the tensors, "
             f"{format_size(sum(value.nbytes for value in dropped))} in all, and computed them again from "
-            f"checkpoints{f', up to {most - 1} times' if most > 2 else ''}; the largest is {largest.describe()}"
+            f"checkpoints{f', up to {most - 1} times' if most > 2 else ''}; "
+            f"the largest is {largest.describe()}"
         )
         yield Note(Entry.REWRITTEN, message, largest.node.origin)
 
