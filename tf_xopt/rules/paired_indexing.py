@@ -19,6 +19,7 @@ from tf_xopt.rules.rule import Kind, Labels, Rule, Tile, axes, describes
 # goes in step with, or None if the next component of the indices gives the position on it.
 PAIRED_GATHER = f"{INTERNAL}PairedGather"  # (indices, table), as GatherNd
 PAIRED_SCATTER = f"{INTERNAL}PairedScatter"  # (indices, updates), as ScatterNd
+PAIRED_UPDATE = f"{INTERNAL}PairedUpdate"  # (indices, updates, table), as the op in its attribute `stock_op`
 
 Pairing = tuple[int | None, ...]
 
@@ -28,7 +29,7 @@ def _full_index_bytes(node: Node) -> int:
     return node.inputs[0].nbytes * len(pairing) // pairing.count(None)
 
 
-traits.needs_scratch([PAIRED_GATHER, PAIRED_SCATTER], _full_index_bytes, 2)
+traits.needs_scratch([PAIRED_GATHER, PAIRED_SCATTER, PAIRED_UPDATE], _full_index_bytes, 2)
 
 
 @describes(PAIRED_GATHER, "", traits.GATHERS)
@@ -56,6 +57,22 @@ def _scatter(node: Node) -> Rule:
 
     operands = [listed, axes(updates)]
     return Rule(Kind.OTHER, operands, [table], updates.size, SCATTER_EFFORT, combiners.SUM, rebuild)
+
+
+@describes(PAIRED_UPDATE, "")
+def _update(node: Node) -> Rule:
+    updates = node.inputs[1]
+    listed, table = _labels(node, updates)
+
+    def rebuild(tile: Tile) -> Value:
+        indices, part, old = tile.operands
+        full = _full_indices(tile.builder, indices, node.attrs["pairing"])
+        return tile.builder.add(node.attrs["stock_op"], [old, full, part], [old.type]).output
+
+    operands = [
+        tuple(label if label in table else None for label in x) for x in (listed, axes(updates), table)
+    ]
+    return Rule(Kind.OTHER, operands, [table], updates.size, SCATTER_EFFORT, rebuild=rebuild)
 
 
 def _labels(node: Node, entries: Value) -> tuple[Labels, Labels]:

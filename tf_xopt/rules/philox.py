@@ -34,10 +34,13 @@ def blocks_for(length: Size, dtype: DType) -> Size:
 
 
 def advanced(builder: Builder, counter: Value, blocks: Value) -> list[Value]:
-    """The low and high halves of a 128-bit counter, moved on by each of `blocks`."""
+    """The low and high halves of a 128-bit counter, moved on by each of `blocks`, which may be negative."""
     low, high = _scalars(builder, counter, 2)
     moved = builder.map("AddV2", low, builder.cast(blocks, UINT64))
-    return [moved, builder.map("AddV2", high, builder.cast(builder.map("Less", moved, low), UINT64))]
+    carry = builder.map(
+        "AddV2", builder.cast(builder.map("Less", moved, low), INT64), builder.map("RightShift", blocks, 63)
+    )
+    return [moved, builder.map("AddV2", high, builder.cast(carry, UINT64))]
 
 
 def uniform_runs(

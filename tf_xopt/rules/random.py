@@ -56,6 +56,7 @@ def _draw(node: Node) -> Rule | None:
         rebuild=_tile,
         needs_runs=node.op != UNIFORM or COMPILED not in node.attrs,
         tile_scratch=(1 + (node.op == NORMAL)) * traits.widened_result(node) / result.nbytes,
+        may_overreach=True,
     )
 
 

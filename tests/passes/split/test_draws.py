@@ -46,6 +46,15 @@ def test_a_draw_that_is_read_at_listed_positions():
     assert check(fn, tf.range(900) * 7 % SHAPE[0], SEED, memory_limit=LIMIT).loops
 
 
+@pytest.mark.parametrize("draw", [tf.random.stateless_normal, tf.random.stateless_truncated_normal])
+def test_a_tile_whose_halo_starts_before_the_draw(draw, jit):
+    def fn(seed):
+        padded = tf.pad(draw(SHAPE, seed), [[3, 3], [0, 0]])
+        return tf.reduce_max(padded[6:] * padded[:-6], 1)
+
+    assert check(fn, SEED, memory_limit=LIMIT, jit_compile=jit).loops
+
+
 def test_a_draw_with_unknown_rows_that_start_within_a_block(jit):
     def fn(x, seed):
         return tf.reduce_sum(x * tf.random.stateless_uniform([tf.shape(x)[0], 501], seed), 1)

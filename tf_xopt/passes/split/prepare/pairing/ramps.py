@@ -169,15 +169,16 @@ def _ramp_moved(
 def _digit_moved(
     digit: Digit, shape: Shape, target: Shape, places: Sequence[int], lost: int | None = None
 ) -> Digit | None:
-    """None unless the digit lies within one axis, other than the `lost` one."""
+    """None unless the digit lies within axes that stay side by side, and none of those is `lost`."""
     if digit.length == 1:
         return NO_DIGIT
-    for axis, place in enumerate(places):
-        inner = size_of(shape[axis + 1 :])
-        if (
-            axis != lost
-            and not digit.stride % inner
-            and not (inner * shape[axis]) % (digit.stride * digit.length)
-        ):
-            return Digit(digit.stride // inner * size_of(target[place + 1 :]), digit.length)
-    return None
+    inner, top = [size_of(shape[axis + 1 :]) for axis in range(len(shape))], digit.stride * digit.length
+    last = next((axis for axis, n in enumerate(inner) if not digit.stride % n), len(shape))
+    first = max((axis for axis, n in enumerate(inner) if not (n * shape[axis]) % top), default=len(shape))
+    if not first <= last < len(shape) or lost in range(first, last + 1):
+        return None
+    run = slice(first, last + 1)
+    is_side_by_side = list(places[run]) == list(range(places[first], places[last] + 1))
+    if not is_side_by_side or shape[run] != target[places[first] : places[last] + 1]:
+        return None
+    return Digit(digit.stride // inner[last] * size_of(target[places[last] + 1 :]), digit.length)
