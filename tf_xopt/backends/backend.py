@@ -167,6 +167,10 @@ class Backend(abc.ABC):
         """What libraries allocate for an op on their own. It stays resident, so it adds to the peak."""
         return 0
 
+    def rearranged_operand(self, node: Node) -> Value | None:
+        """The operand that the op copies to another layout in a step of its own, as soon as it is there."""
+        return None
+
     def staged_operand(self, node: Node) -> Value | None:
         """The operand that the op reduces in stages if it is long, storing partial results between them."""
         return None

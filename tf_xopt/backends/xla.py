@@ -56,6 +56,8 @@ class Xla(Backend):
                         count, kernel = readers[result], kernels[result]
             elif kind and op in traits.REDUCES:
                 fuses_operands = self.fuses_reductions
+            elif rearranged := self.rearranged_operand(node):
+                fuses_operands, least_size = True, rearranged.size
             elif op == "Range" and is_fusible.get(node.output) and node.output not in outputs:
                 found[node.output] = ()
             for x in dict.fromkeys(node.inputs):
@@ -118,6 +120,8 @@ class Xla(Backend):
 
     def gated_operand(self, node: Node) -> Value | None:
         """The smallest that is sure to be data. XLA must know a shape when it compiles."""
+        if (rearranged := self.rearranged_operand(node)) and _is_data(rearranged):
+            return rearranged
         count = (
             len(node.inputs) if kind_of(node) is Kind.ELEMENTWISE else traits.DATA_OPERANDS.get(node.op, 0)
         )
@@ -137,7 +141,8 @@ class Xla(Backend):
     def copied_to_hold(self, node: Node) -> Value | None:
         operand = self.gated_operand(node)
         is_fused = operand and kind_of(node) is Kind.ELEMENTWISE and operand.size == node.output.size
-        return None if is_fused or node.op in traits.CHANGES_VARIABLE else operand
+        is_fused = is_fused or operand is self.rearranged_operand(node) or node.op in traits.CHANGES_VARIABLE
+        return None if is_fused else operand
 
 
 def _is_data(value: Value) -> bool:

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -88,6 +89,7 @@ class Heap:
         self._nodes, self._outputs, self.backend = graph.nodes, graph.outputs, backend
         self.views = backend.views(graph.nodes, set(graph.outputs))
         self.updates = updates_in(graph.nodes, self.views) if backend.copies_variables else []
+        self.rearranged = {node: x for node in graph.nodes if (x := backend.rearranged_operand(node))}
         self._state = graph.parameters if is_loop_body else []
         free = {*self.views, *(() if is_loop_body else self._returned())}
         self.sizes = {  # of each value's own buffer
@@ -189,11 +191,32 @@ class Heap:
         if siblings := self.backend.sibling_bytes(nodes, waits):
             for run in runs:
                 run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
+        early = [(node, x) for node, x in self.rearranged.items() if node not in waits]
+        for run in runs if early else ():
+            self._add_early_copies(run, early)
         for update, _ in unawaited_readers(self.updates, nodes, awaited, waits):
             for run in runs:
                 end = run.order.index(update.write) + 1
                 run.live[:end] = [live + update.nbytes for live in run.live[:end]]
         return max(runs, key=lambda simulation: simulation.peak)
+
+    def _add_early_copies(self, run: Simulation, copies: Iterable[tuple[Node, Value]]) -> None:
+        """A rearranged operand is held twice, from when it is made until it is last read as it is."""
+        steps = {node: step for step, node in enumerate(run.order)}
+        last_read = {
+            traits.behind_aliases(x): step
+            for step, node in enumerate(run.order)
+            for x in node.inputs
+            if x is not self.rearranged.get(node)
+        }
+        changes = [0] * (len(run.order) + 1)
+        for node, operand in copies:
+            start = steps[(x := traits.behind_aliases(operand)).node] + 1
+            end = steps[node] if x.op in traits.GIVEN else min(steps[node], last_read.get(x, 0) + 1)
+            if start < end:
+                changes[start] += x.nbytes
+                changes[end] -= x.nbytes
+        run.live = [live + more for live, more in zip(run.live, accumulate(changes))]
 
     def least_peak(self) -> int:
         """No order takes less. It is what must be live at one node: made before it, and read after it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from tf_xopt.cost import schedulers
 from tf_xopt.cost.heap import Heap, Simulation
@@ -21,12 +21,17 @@ def order_to_hold(
 ) -> Holding | None:
     """The order, and for some nodes the earlier ones to wait for. None if the back end's own is as good.
 
-    Nodes that are `exempt` neither wait nor are waited for.
+    Few waits are used if they keep it within `budget`. `exempt` nodes neither wait nor are waited for.
     """
-    if budget and scheduler == "best" and len(graph.nodes) > _MOST_NODES_TO_SEARCH:
-        held = _holding(schedulers.written_order(graph, heap), heap, exempt)
-        if held and _run(held, heap).peak <= budget:
-            return held
+    if budget and scheduler in ("best", schedulers.WRITTEN):
+        order = schedulers.written_order(graph, heap)
+        waits = _against_copies(order, heap, {}, exempt)
+        if waits and _run((order, waits), heap).peak <= budget:
+            return order, waits
+        if scheduler == "best" and len(graph.nodes) > _MOST_NODES_TO_SEARCH:
+            held = _holding(order, heap, exempt)
+            if held and _run(held, heap).peak <= budget:
+                return held
     return _holding(schedulers.schedule(graph, heap, scheduler), heap, exempt)
 
 
@@ -39,12 +44,28 @@ def _holding(order: list[Node], heap: Heap, exempt: Container[Node]) -> Holding 
         together = [node for node in order if node.device not in others and node not in exempt]
         for node, earlier in _waits(together, heap).items():
             waits.setdefault(node, []).extend(earlier)
-    places = {node: place for place, node in enumerate(order)}
-    for update, readers in unawaited_readers(heap.updates, order, heap.backend.awaited, waits):
-        earlier = [n for n in readers if places[n] < places[update.write] and heap.backend.can_be_awaited(n)]
-        if earlier and update.write not in exempt and heap.backend.can_wait(update.write):
-            waits.setdefault(update.write, []).extend(earlier)
-    return order, waits
+    return order, _against_copies(order, heap, waits, exempt)
+
+
+def _against_copies(
+    order: list[Node], heap: Heap, waits: dict[Node, list[Node]], exempt: Container[Node]
+) -> dict[Node, list[Node]]:
+    """Adds the waits that keep the back end from copying a variable, or an operand long before its use."""
+    backend, places = heap.backend, {node: place for place, node in enumerate(order)}
+
+    def add(node: Node, others: Iterable[Node]) -> None:
+        earlier = [
+            other for other in others if places[other] < places[node] and backend.can_be_awaited(other)
+        ]
+        if earlier and node not in exempt and backend.can_wait(node):
+            waits.setdefault(node, []).extend(earlier)
+
+    for node, operand in heap.rearranged.items():
+        if node not in waits:
+            add(node, (x.node for x in node.inputs if x is not operand))
+    for update, readers in unawaited_readers(heap.updates, order, backend.awaited, waits):
+        add(update.write, readers)
+    return waits
 
 
 def held_run(graph: Graph, heap: Heap, scheduler: str, budget: float = 0) -> Simulation:
