@@ -214,7 +214,19 @@ class LoopModel:
         trip += inner_trips * self._launches * backend.nested_launch_seconds
         trip *= backend.slowdown_of_tile(min(largest, inner_bytes))
         first_trip = self._page_fault_seconds * self._crowding * min(largest, inner_bytes)
-        return first_trip + trip / fraction * (1 if inner_bytes == math.inf else _NESTING_OVERHEAD)
+        if inner_bytes < math.inf:
+            trip *= _NESTING_OVERHEAD * self._overlap(min(1, inner_bytes / largest))
+        return first_trip + trip / fraction
+
+    def _overlap(self, fraction: float) -> float:
+        """How many times over the arithmetic is done in tiles of this fraction of an axis, for their halos.
+
+        The other axes of an image are taken to have halos like those of the one that the loop cuts.
+        """
+        amounts = [op.arithmetic_seconds for op in self._ops if op.arithmetic_seconds.halos]
+        total = sum(amount.total for amount in amounts)
+        repeated = sum(amount.total * max(0, *amount.halos) for amount in amounts)
+        return 1 + repeated / total / fraction if repeated else 1
 
     def best(self, ceiling: float) -> Tiling:
         return self.ranked(ceiling, is_complete=False)[0]
