@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tf_xopt.graph.extents import number, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.types import TensorType
-from tf_xopt.rules import pooling, resizing, sliding, traits  # noqa: F401
+from tf_xopt.rules import sliding, traits
 from tf_xopt.rules.combiners import SUM
 from tf_xopt.rules.rule import Kind, Labels, Rule, Tile, axes, describes
 from tf_xopt.rules.sliding import Margins, Slide, channel_axis

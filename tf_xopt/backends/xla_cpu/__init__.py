@@ -14,7 +14,7 @@ from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
 from tf_xopt.backends.xla_cpu.folding import with_folded_products
 from tf_xopt.backends.xla_cpu.products import with_fast_products
 from tf_xopt.backends.xla_cpu.selection import with_two_level_top_k
-from tf_xopt.graph.ir import Graph, Node
+from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.contractions import is_of_matrices, sums_along_rows
 from tf_xopt.rules.neural import CONVOLUTIONS, KERNEL_GRADIENTS
@@ -29,6 +29,9 @@ class XlaCpu(Xla):
         """For a kernel's gradient it moves the batch of both operands last, and then pads one."""
         moved = node.inputs[0].nbytes + 2 * node.inputs[2].nbytes if node.op in KERNEL_GRADIENTS else 0
         return max(traits.largest_tensor(node), moved)
+
+    def rearranged_operand(self, node: Node) -> Value | None:
+        return node.inputs[0] if node.op in KERNEL_GRADIENTS else None
 
     def library_bytes(self, node: Node) -> int:
         rule = rule_for(node)

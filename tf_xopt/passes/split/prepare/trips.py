@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from tf_xopt.graph.extents import Size, number, planned
 from tf_xopt.graph.ir import Graph, Value, post_order
+from tf_xopt.graph.loops import without_dead_state
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64, DType, TensorType
 from tf_xopt.passes.split.tasks import Body, Request, Result, Task
@@ -30,7 +31,7 @@ def trip_graph(body: Body, tile: Size, is_compiled: bool, is_first: bool = False
         builder.run(task)
     parts = [part for result in body.results for part in builder.parts_of(result)]
     builder.parameters[1:] = [builder.stored[value] for value in body.operands]
-    return builder.finish("tile", parts)
+    return without_dead_state(builder.finish("tile", parts))
 
 
 def _position_type(body: Body) -> DType:
