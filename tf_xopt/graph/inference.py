@@ -19,6 +19,7 @@ from tf_xopt.graph.extents import (
 from tf_xopt.graph.ir import BRANCH_OPS, EXTENTS, WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.probing import Substitute, probe
 from tf_xopt.graph.types import (
+    OPTIONAL,
     RESOURCE,
     UNKNOWN,
     VARIANT,
@@ -220,6 +221,8 @@ def common_type(types: Sequence[TensorType]) -> TensorType:
         shape = relaxed(shape, other.shape)
     # A list that nothing was written to has no element shape yet, and takes the others'.
     held = [t.holds for t in types if t.holds and t.holds.shape is not None]
+    if any(t.dtype == OPTIONAL for t in held):
+        return TensorType(first.dtype, shape, max(held, key=lambda t: t.nbytes))
     if any(len(t.shape or ()) > 1 for t in held):
         held = [t for t in held if t.shape is not None and (len(t.shape) > 1 or t.dtype != UNKNOWN)]
     return TensorType(first.dtype, shape, common_type(held) if held else None)
@@ -278,6 +281,9 @@ _OWN_RULES: Mapping[str, Callable[[Sequence[Value], Attrs], list[TensorType]]] =
     "ReadVariableOp": lambda x, a: [TensorType(a["dtype"], _held_shape(x[0]))],
     "ResourceGather": _resource_gather,
     **{f"Segment{name}": _segments for name in ("Sum", "Mean", "Max", "Min", "Prod")},
+    "OptionalFromValue": lambda x, a: [
+        TensorType(VARIANT, (), TensorType(OPTIONAL, (sum(v.nbytes for v in x),)))
+    ],
     "TensorListReserve": _reserve,
     "EmptyTensorList": _reserve,
     "TensorListFromTensor": lambda x, a: [TensorType(VARIANT, (), x[0].type)],

@@ -18,7 +18,7 @@ from tf_xopt.graph.ir import Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.trip_counts import is_loop, trip_bound
-from tf_xopt.graph.types import INT32, VARIANT, TensorType
+from tf_xopt.graph.types import INT32, OPTIONAL, VARIANT, TensorType
 
 # What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
 _STACK_NAME = re.compile(r"/accumulator(_\d+)?$")
@@ -105,7 +105,7 @@ def with_sized_stacks(
 
 
 def is_list(value: Value) -> bool:
-    return value.dtype == VARIANT and value.type.holds is not None
+    return value.dtype == VARIANT and value.type.holds is not None and value.type.holds.dtype != OPTIONAL
 
 
 def is_sized(type: TensorType) -> bool:
@@ -132,6 +132,16 @@ def new_list(builder: Builder, op: str, length: Size, element: TensorType) -> Va
     """`op` is EmptyTensorList for a list to push on, or TensorListReserve for one to set items of."""
     operands = [builder.constant(element.shape, INT32), builder.constant(length, INT32)]
     return builder.add(op, operands, [list_type(length, element)], element_dtype=element.dtype).output
+
+
+def new_stack(builder: Builder, like: Stack, capacity: int) -> Value:
+    """An empty one for the same elements, which may be lists themselves."""
+    empty = behind_identities(like.filled.node.inputs[like.filled.index]).node
+    element = like.pushed.type
+    if element.dtype != VARIANT:
+        return new_list(builder, empty.op, capacity, element)
+    operands = [builder.known(empty.inputs[0]), builder.constant(capacity, INT32)]
+    return builder.add(empty.op, operands, [list_type(capacity, element)], **empty.attrs).output
 
 
 def pushed(builder: Builder, items: Value, element: Value) -> Value:

@@ -72,6 +72,8 @@ class DType(str):
 BOOL, INT32, INT64, UINT64 = map(DType, ("bool", "int32", "int64", "uint64"))
 FLOAT32, FLOAT64, RESOURCE, VARIANT = map(DType, ("float32", "float64", "resource", "variant"))
 UNKNOWN = DType("unknown")
+# The bytes in an optional, in which the executor's branches hand their intermediates to their gradients.
+OPTIONAL = DType("optional")
 _PLAIN = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -80,6 +82,8 @@ _PLAIN = frozenset(
 
 @functools.cache
 def _size(dtype: DType) -> int:
+    if dtype == OPTIONAL:
+        return 1
     return 0 if dtype in (UNKNOWN, RESOURCE, VARIANT) else int(tf.as_dtype(str(dtype)).size)
 
 

@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tf_xopt.graph import stacks
 from tf_xopt.graph.disjoint_sets import DisjointSets
@@ -204,7 +204,11 @@ def rule_in_loop(node: Node) -> Rule | None:
         return _list_rule(node)
     if node.op in ("StridedSlice", "StridedSliceGrad") and not rule_for(node):
         return _moving_slice_rule(node)
-    return rule_for(node)
+    rule = rule_for(node)
+    if rule and node.op == "GatherV2" and rule.index_maps:  # every tile reads from the whole table
+        table = tuple(None if (0, label) in rule.index_maps else label for label in rule.operands[0])
+        return replace(rule, operands=[table, *rule.operands[1:]], index_maps={}, rebuild=None)
+    return rule
 
 
 def _list_rule(node: Node) -> Rule:

@@ -14,13 +14,13 @@ from tf_xopt.passes.split.prepare.user_loops.batch_rule import BatchedLoop, Cost
 from tf_xopt.rules import traits
 
 
-def cost_of(loop: BatchedLoop, parts: Sequence[Sequence[int]], backend: Backend) -> Cost:
-    """For each of the nodes that give these results. They share the time, and each has all the memory."""
+def cost_of(loop: BatchedLoop, results: set[int], backend: Backend) -> Cost:
+    """For the results at these positions."""
     whole, fixed = (loop.trips * _trip_seconds(loop, backend, has_rows) for has_rows in (True, False))
-    flops = max(len(parts), loop.trips * work.flops(loop.body))
+    flops = max(1, loop.trips * work.flops(loop.body))
     effort = max(whole - fixed, 0) / flops / backend.profile.elementwise_flop
-    with_rows, without = _scratch_bytes(loop, {i for part in parts for i in part}, backend)
-    return Cost(flops // len(parts), effort, fixed / len(parts), with_rows / loop.batch.extent, without)
+    with_rows, without = _scratch_bytes(loop, results, backend)
+    return Cost(flops, effort, fixed, with_rows / loop.batch.extent, without)
 
 
 def _trip_seconds(loop: BatchedLoop, backend: Backend, has_rows: bool) -> float:

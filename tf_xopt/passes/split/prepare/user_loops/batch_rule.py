@@ -2,7 +2,8 @@
 
 Its operands and results are tensors, with each list stacked, so the splitter treats it like any other op. A
 rule cannot both cut some results and sum others, so one loop may become two nodes. Where both run on the
-same tile, they are built as one While.
+same tile, they are built as one While. So that they do, the second has a result of the first as one more
+operand, which it never reads.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _BATCH = 0  # the label
 
 
 class Cost(NamedTuple):
-    """Of all trips. For a loop that is two nodes, each has a share."""
+    """Of all trips."""
 
     flops: int
     effort: float  # as in `Rule`
@@ -63,16 +64,25 @@ class BatchedLoop:
 
 
 def batched(
-    builder: Builder, loop: BatchedLoop, operands: Sequence[Value], results: Sequence[int], cost: Cost
-) -> list[Value]:
-    """The results at these positions, which must be all cut or all summed."""
-    batch, parameters = loop.batch, [loop.body.parameters[i] for i in results]
+    builder: Builder, loop: BatchedLoop, operands: Sequence[Value], parts: Sequence[Sequence[int]], cost: Cost
+) -> dict[int, Value]:
+    """The results, by position. `parts` has the positions of the cut ones, of the summed ones, or both."""
+    batch, parameters, results = loop.batch, loop.body.parameters, {}
     operands = [builder.reshape(x, batch.unmerged_shape(given)) for x, given in zip(operands, loop.given)]
-    types = [TensorType(tensor_type(x).dtype, batch.unmerged_shape(x)) for x in parameters]
-    node = builder.append(BATCHED, operands, {"loop": loop, "results": tuple(results), "cost": cost}, types)
-    return [
-        builder.reshape(x, batch.tile_shape(like, batch.extent)) for x, like in zip(node.outputs, parameters)
-    ]
+    labelled = loop.given
+    for part in parts:
+        types = [
+            TensorType(tensor_type(parameters[i]).dtype, batch.unmerged_shape(parameters[i])) for i in part
+        ]
+        attrs = {"loop": loop, "operands": tuple(labelled), "results": tuple(part), "cost": cost}
+        made = dict(zip(part, builder.append(BATCHED, operands, attrs, types).outputs))
+        results |= {
+            i: builder.reshape(x, batch.tile_shape(parameters[i], batch.extent)) for i, x in made.items()
+        }
+        largest = max(part, key=lambda i: parameters[i].nbytes)
+        operands, labelled = [*operands, made[largest]], [*labelled, parameters[largest]]
+        cost = cost._replace(flops=0, seconds_per_tile=0)
+    return results
 
 
 class _Sums(Fold):
@@ -111,7 +121,7 @@ def _batched(node: Node) -> Rule:
     results = [loop.labels(loop.body.parameters[i]) for i in node.attrs["results"]]
     return Rule(
         Kind.OTHER,
-        [loop.labels(x) for x in loop.given],
+        [loop.labels(x) for x in node.attrs["operands"]],
         results,
         cost.flops,
         cost.effort,
@@ -124,7 +134,7 @@ def _batched(node: Node) -> Rule:
 
 def _rebuild(tile: Tile) -> list[Value]:
     builder, loop, cut = tile.builder, tile.node.attrs["loop"], tile.cuts.get(_BATCH)
-    key = tuple(tile.operands), builder.controls, cut and (cut.size, cut.start)
+    key = tuple(tile.operands[: len(loop.given)]), builder.controls, cut and (cut.size, cut.start)
     built = loop.built.setdefault(builder, {})
     if key not in built:
         built[key] = _Tiled(loop, cut).loop(builder, tile.operands)

@@ -17,7 +17,7 @@ from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.trip_counts import counters, exact_trips
 from tf_xopt.graph.types import VARIANT
-from tf_xopt.passes.same_bits.meetings import is_marked
+from tf_xopt.passes.same_bits.meetings import tags_of
 from tf_xopt.passes.split.prepare.user_loops.batch_axis import batch_axis
 from tf_xopt.passes.split.prepare.user_loops.batch_cost import cost_of
 from tf_xopt.passes.split.prepare.user_loops.batch_rule import BatchedLoop, batched
@@ -99,8 +99,8 @@ class _Replacement:
             raise Declined("it has effects or draws, which must happen once")
         if not trips:
             raise Declined("its number of trips is unknown before it runs")
-        if is_marked(loop.attrs["body"]):  # the same-bits rule could not follow its tags through our op
-            raise Declined("it compares values that must come from one computation")
+        if _shares_tags(graph, loop):
+            raise Declined("it and other ops compare values that must come from one computation")
         self._loop = loop
         self._ends = {
             i: start[0] + trips * step
@@ -139,10 +139,9 @@ class _Replacement:
             for place, (i, parameter) in enumerate(zip(kept, parameters))
             if place not in shared.blank
         ]
-        cost = cost_of(shared, self._parts, backend)
-        for part in self._parts:
-            for place, x in zip(part, batched(builder, shared, operands, part, cost)):
-                results[kept[place]] = stacks.listed(builder, x) if parameters[place].dtype == VARIANT else x
+        cost = cost_of(shared, {place for part in self._parts for place in part}, backend)
+        for place, x in batched(builder, shared, operands, self._parts, cost).items():
+            results[kept[place]] = stacks.listed(builder, x) if parameters[place].dtype == VARIANT else x
         if self._whole:
             own = needed_state(loop, self._whole)
             rest = with_state(builder, loop, own, [inputs[i] for i in own])
@@ -155,3 +154,11 @@ def _is_regular(loop: Node, blank: Container[int]) -> bool:
     """Whether each push is the one of its trip on a new list, and each pop the one on a given list."""
     regular = {stacks.sole_update(loop, i, _PUSH if i in blank else _POP) for i in range(len(loop.inputs))}
     return all(node in regular for node in loop.attrs["body"].nodes if node.op in (_PUSH, _POP))
+
+
+def _shares_tags(graph: Graph, loop: Node) -> bool:
+    """The same-bits rule cannot look into our op, so each meeting there must have its subject there too."""
+    inside = set(loop.attrs["body"].walk())
+    tags = {tag for inner in inside for node in inner.nodes for tag in tags_of(node)}
+    others = (node for other in graph.walk() if other not in inside for node in other.nodes)
+    return bool(tags) and any(not tags.isdisjoint(tags_of(node)) for node in others)

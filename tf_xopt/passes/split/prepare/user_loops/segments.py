@@ -29,9 +29,9 @@ from tf_xopt.graph.loops import (
 )
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.stacks import Tape, tapes_into
+from tf_xopt.graph.stacks import Stack, Tape, tapes_into
 from tf_xopt.graph.trip_counts import exact_trips, trip_bound, trip_counter
-from tf_xopt.graph.types import INT32
+from tf_xopt.graph.types import INT32, VARIANT
 from tf_xopt.passes.same_bits.verifier import broken_tags
 from tf_xopt.passes.split.prepare.user_loops.declined import Declined
 from tf_xopt.rules import Kind, kind_of
@@ -118,6 +118,14 @@ def _run_once(body: Graph, fixed: set[int]) -> set[Node]:
     return found
 
 
+def _has_sized_elements(stack: Stack) -> bool:
+    """An element may also be an inner loop's stack, or what a branch saves for its gradient."""
+    if stack.pushed.dtype != VARIANT:
+        return stacks.is_sized(stack.pushed.type)
+    empty = behind_identities(stack.filled.node.inputs[stack.filled.index]).node
+    return stack.pushed.type.shape == () and empty.inputs[0].contents is not None
+
+
 def _most_trips(tape: Tape) -> int:
     """Also checks that the backward loop makes one trip for each of the forward loop's."""
     forward, backward = tape.forward, tape.backward
@@ -165,8 +173,8 @@ class _Segments:
         self._trips = _most_trips(tape)
         if self._level > _MOST_LEVELS:
             raise Declined("it is part of a segment already")
-        if not all(stacks.is_sized(stack.pushed.type) for stack in tape.stacks):
-            raise Declined("it stacks a list, or a tensor of unknown size")
+        if not all(map(_has_sized_elements, tape.stacks)):
+            raise Declined("it stacks tensors of unknown size")
         self._replay = _Replay.of(tape)
         self._kept = [self._body.parameters[i] for i in self._replay.changing]
         self._state_bytes = sum(x.nbytes for x in self._kept)
@@ -260,9 +268,7 @@ class _Segments:
         first = builder.times(segment, self._length)
         trips = builder.map("Minimum", builder.map("Sub", total, first), self._length)
         starts = [stacks.item(builder, items, segment, x.type) for items, x in zip(checkpoints, self._kept)]
-        empty = [
-            stacks.new_list(builder, "EmptyTensorList", self._length, s.pushed.type) for s in tape.stacks
-        ]
+        empty = [stacks.new_stack(builder, stack, self._length) for stack in tape.stacks]
 
         def step(inner: Builder, state: list[Value]) -> tuple[list[Value], list[Node]]:
             count, trips, first, *rest = state
