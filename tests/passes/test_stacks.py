@@ -1,12 +1,13 @@
 """What a loop stacks for its gradient, and how many trips it makes."""
 
+import re
+
 import pytest
 import tensorflow as tf
 from harness import assert_computes, check, imported, normal, plan, with_gradients
 
 from tf_xopt.graph.trip_counts import Bound, is_loop, trip_bound
 
-BACKENDS = pytest.mark.parametrize("is_compiled", [True, False], ids=["xla", "executor"])
 TRIPS, ROWS, WIDTH = 50, 2, 64
 STATE_STACK = TRIPS * ROWS * WIDTH * 4
 
@@ -24,7 +25,6 @@ def stacks_left(fn, *args, tmp_path, **options):
     return text.count("= TensorListPushBack(")
 
 
-@BACKENDS
 @pytest.mark.parametrize(
     ("step", "stacks"),
     [
@@ -36,7 +36,7 @@ def stacks_left(fn, *args, tmp_path, **options):
     ],
     ids=["weight", "from a weight", "slice", "from the counter", "rounded"],
 )
-def test_only_what_changes_is_stacked(step, stacks, is_compiled, tmp_path):
+def test_only_what_changes_is_stacked(step, stacks, jit, tmp_path):
     def loss(h, w, x):
         x = tf.stop_gradient(x)
         return repeated(lambda i, h: step(i, h, w, x), h) + tf.reduce_sum(w)
@@ -46,11 +46,10 @@ def test_only_what_changes_is_stacked(step, stacks, is_compiled, tmp_path):
 
     sequence = 1 + 0.1 * normal(TRIPS, ROWS, WIDTH)
     args = normal(ROWS, WIDTH), normal(WIDTH, WIDTH) / 8
-    assert stacks_left(of_state_and_weight, *args, tmp_path=tmp_path, jit_compile=is_compiled) <= stacks
+    assert stacks_left(of_state_and_weight, *args, tmp_path=tmp_path, jit_compile=jit) <= stacks
 
 
-@BACKENDS
-def test_a_variable_is_stacked_only_if_the_loop_may_change_it(is_compiled):
+def test_a_variable_is_stacked_only_if_the_loop_may_change_it(jit):
     weight, count = tf.Variable(normal(WIDTH, WIDTH) / 8), tf.Variable(0)
 
     def peak(update):
@@ -63,7 +62,7 @@ def test_a_variable_is_stacked_only_if_the_loop_may_change_it(is_compiled):
             count.assign(0)
             return with_gradients(lambda h: repeated(step, h))(h), count.read_value()
 
-        return check(fn, normal(ROWS, WIDTH), jit_compile=is_compiled).peak
+        return check(fn, normal(ROWS, WIDTH), jit_compile=jit).peak
 
     assert peak(lambda: count.assign_add(1)) < TRIPS * WIDTH * WIDTH * 4
     assert peak(lambda: weight.assign(weight * 0.99)) > TRIPS * WIDTH * WIDTH * 4
@@ -78,13 +77,40 @@ def test_what_could_raise_stays_in_a_loop_that_may_not_run():
     check(with_gradients(loss), normal(ROWS, 3), tf.zeros([3, 3]), tf.constant(0), jit_compile=False)
 
 
-@BACKENDS
-def test_second_derivatives(is_compiled):
+def test_second_derivatives(jit):
     def first(h, w):
         gradients = with_gradients(lambda h, w: repeated(lambda i, h: tf.tanh(h @ w), h, 5, 5))(h, w)[1]
         return tf.reduce_sum(gradients[1] ** 2)
 
-    check(with_gradients(first), normal(ROWS, 8), normal(8, 8) / 3, jit_compile=is_compiled)
+    check(with_gradients(first), normal(ROWS, 8), normal(8, 8) / 3, jit_compile=jit)
+
+
+def test_no_trip_makes_or_zeroes_a_list(jit, tmp_path):
+    def loss(x, h):
+        return tf.reduce_sum(
+            tf.scan(lambda h, row: h * row, tf.scan(lambda h, row: tf.sin(h + row), x, h), h)
+        )
+
+    check(with_gradients(loss), normal(5, ROWS, 8), normal(ROWS, 8), jit_compile=jit, dump_to=str(tmp_path))
+    before, after = (next(tmp_path.glob(f"*/{name}.txt")).read_text() for name in ("0-input", "1-simplify"))
+    nested = "\n      %[0-9]+ = TensorListReserve"
+    assert re.search(nested, before) and not re.search(nested, after)
+    # One for each loop's results, and one for the gradient of each loop's input.
+    assert (before.count("= TensorListSetItem("), after.count("= TensorListSetItem(")) == (6, 4)
+    assert after.count("= TensorListStack(") == 2
+
+
+def test_an_item_that_is_read_again_is_still_zeroed(jit):
+    def loss(x):
+        def step(i, items):
+            return i + 1, items.write(i // 2, tf.sin(x[i]))
+
+        blank = tf.TensorArray("float32", 3, element_shape=x.shape[1:])
+        return tf.reduce_sum(
+            tf.while_loop(lambda i, _: i < 6, step, (0, blank), maximum_iterations=6)[1].stack()
+        )
+
+    check(with_gradients(loss), normal(6, WIDTH), jit_compile=jit)
 
 
 def test_stacks_of_no_stated_capacity_are_counted():
