@@ -22,6 +22,7 @@ from tf_xopt.graph.types import INT32, OPTIONAL, VARIANT, TensorType
 
 # What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
 _STACK_NAME = re.compile(r"/accumulator(_\d+)?$")
+BLANK_LISTS = ("EmptyTensorList", "TensorListReserve")  # the ops that make a list with no items
 RESIZES = "resize_if_index_out_of_bounds"  # an attribute of TensorListSetItem
 
 

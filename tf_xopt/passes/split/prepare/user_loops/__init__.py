@@ -13,8 +13,9 @@ from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.graph.stacks import tapes_into
 from tf_xopt.passes.context import Note
+from tf_xopt.passes.split.prepare.user_loops.batch_rule import BATCHED
 from tf_xopt.passes.split.prepare.user_loops.batches import why_unbatched, with_batched_loops
-from tf_xopt.passes.split.prepare.user_loops.segments import segments_in, why_unsegmented, with_segments
+from tf_xopt.passes.split.prepare.user_loops.segments import segments_among, why_unsegmented, with_segments
 from tf_xopt.proto.report_pb2 import Entry
 
 
@@ -25,16 +26,18 @@ class Form(NamedTuple):
 
 def loop_forms(graph: Graph, most_bytes: float, backend: Backend) -> list[Form]:
     """Graphs that compute the same, in which the loops with lists above this size can take less."""
-    forms = (
-        Form(with_segments(graph, most_bytes), False),
-        Form(with_batched_loops(graph, most_bytes, backend), True),
-    )
-    return [form for form in forms if form.graph is not graph]
+    segmented = with_segments(graph, most_bytes)
+    forms = [] if segmented is graph else [Form(segmented, needs_tiles=False)]
+    for start in dict.fromkeys([graph, segmented]):
+        if (batched := with_batched_loops(start, most_bytes, backend)) is not start:
+            forms.append(Form(batched, needs_tiles=True))
+    return forms
 
 
 def loop_notes(graph: Graph) -> Iterator[Note]:
     """For the loops of this very graph."""
-    return (Note(Entry.REWRITTEN, summary, node.origin) for node, summary in segments_in(graph))
+    loops = dict.fromkeys(node.attrs["loop"].loop if node.op == BATCHED else node for node in graph.nodes)
+    return (Note(Entry.REWRITTEN, summary, node.origin) for node, summary in segments_among(loops))
 
 
 def why_loop_stays(graph: Graph, loop: Node) -> str | None:

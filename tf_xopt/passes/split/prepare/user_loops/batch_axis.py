@@ -8,7 +8,7 @@ no op needs that index whole, the loop can run on a tile of it. Each value of th
   weight's gradient is of this kind.
 - *whole*: every tile has all of it.
 
-A list counts as its items stacked, with time as its first axis.
+A list counts as its items stacked, with time as its first axis. A loop in the body counts as part of it.
 """
 
 from __future__ import annotations
@@ -23,13 +23,15 @@ from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.extents import number
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
 from tf_xopt.graph.ops import with_dim
+from tf_xopt.graph.trip_counts import is_loop
 from tf_xopt.graph.types import VARIANT, Shape, TensorType
 from tf_xopt.rules import Kind, Rule, combiners, rule_for, traits
 from tf_xopt.rules.rule import Label, Labels, Tile
 
 Axis = tuple[Value, int]
 # For each op on a list: the positions of its operands, and of its results, that are a list or an item.
-LIST_OPS = {
+LIST_OPS: Mapping[str, tuple[list[int], list[int]]] = {
+    **dict.fromkeys(stacks.BLANK_LISTS, ([], [0])),
     "TensorListGetItem": ([0], [0]),
     "TensorListSetItem": ([0, 2], [0]),
     "TensorListPushBack": ([0, 1], [0]),
@@ -73,10 +75,10 @@ def tensor_type(value: Value) -> TensorType:
 
 def batch_axis(body: Graph) -> BatchAxis | None:
     """Of several, the first axis of the largest part of the state."""
-    values = [value for node in body.nodes for value in node.outputs]
-    if not all(stacks.is_sized(tensor_type(x)) and (x.nbytes or x.op == "Const") for x in values):
+    nest = _Nest(body)
+    if not all(stacks.is_sized(tensor_type(x)) and (x.nbytes or x.op == "Const") for x in nest.values):
         return None
-    indices = _Indices(body)
+    indices = _Indices(nest)
     for parameter in sorted(body.parameters, key=lambda value: -value.nbytes):
         for axis in range(len(_shape(parameter))):
             if found := indices.as_batch((parameter, axis)):
@@ -88,21 +90,46 @@ def _shape(value: Value) -> list[int]:
     return [number(n) for n in tensor_type(value).shape or ()]
 
 
+class _Nest:
+    """A body and the loops in it, as one graph."""
+
+    def __init__(self, body: Graph) -> None:
+        self.values: list[Value] = []
+        self.ops: list[Node] = []  # all but parameters, constants and loops
+        self.handed = list(zip(body.outputs, body.parameters))  # from where to where a loop hands its state
+        pending = [body]
+        while pending:
+            for node in pending.pop().nodes:
+                self.values += node.outputs
+                if is_loop(node):
+                    inner, cond = node.attrs["body"], node.attrs["cond"]
+                    pending += [inner, cond]
+                    self.handed += [
+                        *zip(node.inputs, inner.parameters),
+                        *zip(inner.outputs, inner.parameters),
+                    ]
+                    self.handed += [
+                        *zip(inner.parameters, node.outputs),
+                        *zip(inner.parameters, cond.parameters),
+                    ]
+                elif node.op not in (PARAMETER, "Const"):
+                    self.ops.append(node)
+
+
 class _Indices:
     """The axes of a body's values, in classes that must be cut together."""
 
-    def __init__(self, body: Graph) -> None:
-        self._body = body
+    def __init__(self, nest: _Nest) -> None:
+        self._nest = nest
         self._classes: DisjointSets[Axis] = DisjointSets()
         self._whole: list[Axis] = []
         self._labelled: list[tuple[Node, Label, Axis]] = []
         self._tried: set[Axis] = set()
-        for node in body.nodes:
-            if node.op not in (PARAMETER, "Const"):
-                self._add(node, rule_in_loop(node))
-        for parameter, result in zip(body.parameters, body.outputs):
-            for axis in range(len(_shape(parameter))):
-                self._classes.join((parameter, axis), (result, axis))
+        for node in nest.ops:
+            self._add(node, rule_in_loop(node))
+        for source, target in nest.handed:
+            for axis in range(len(_shape(target))):
+                self._classes.join((source, axis), (target, axis))
 
     def _add(self, node: Node, rule: Rule | None) -> None:
         operands: Sequence[Labels] = [*(rule.operands if rule else ()), *[()] * len(node.inputs)]
@@ -123,11 +150,10 @@ class _Indices:
 
     def as_batch(self, member: Axis) -> BatchAxis | None:
         """None also if its class has been asked for before."""
-        find, body = self._classes.find, self._body
+        find, values = self._classes.find, self._nest.values
         if (root := find(member)) in self._tried:
             return None
         self._tried.add(root)
-        values = (value for node in body.nodes for value in node.outputs)
         cut = [(x, axis) for x in values for axis in range(len(_shape(x))) if find((x, axis)) == root]
         labelled = [(node, label) for node, label, axis in self._labelled if find(axis) == root]
         axes, labels, extent = dict(cut), dict(labelled), math.gcd(*(_shape(x)[axis] for x, axis in cut))
@@ -138,29 +164,30 @@ class _Indices:
             or root in map(find, self._whole)
         ):
             return None
-        summed = _summed_values(body, axes, labels)
+        summed = _summed_values(self._nest, axes, labels)
         return None if summed is None else BatchAxis(extent, axes, labels, summed)
 
 
 def _summed_values(
-    body: Graph, axes: Mapping[Value, int], labels: Mapping[Node, Label]
+    nest: _Nest, axes: Mapping[Value, int], labels: Mapping[Node, Label]
 ) -> frozenset[Value] | None:
     """None if a trip needs a finished reduction along the axis."""
     reducing = [node for node in labels if axes.keys().isdisjoint(node.outputs)]
     if not all(_adds_up(node) for node in reducing):
         return None
-    carried = defaultdict(list)
-    for parameter, result in zip(body.parameters, body.outputs):
-        carried[result].append(parameter)
+    following = defaultdict(list)
+    for source, target in (*nest.handed, *((x, y) for n in nest.ops for x in n.inputs for y in n.outputs)):
+        following[source].append(target)
     summed = {value for node in reducing for value in node.outputs}
     pending = list(summed)
     while pending:
-        value = pending.pop()
-        fresh = {*carried[value], *(x for node in body.consumers[value] for x in node.outputs)} - summed
+        fresh = set(following[pending.pop()]) - summed
         summed |= fresh
         pending += fresh
-    readers = {node for value in summed for node in body.consumers[value]}
-    return frozenset(summed) if all(n not in labels and _is_linear(n, summed) for n in readers) else None
+    readers = (node for node in nest.ops if not summed.isdisjoint(node.inputs))
+    sources = (source for source, target in nest.handed if target in summed)
+    is_linear = all(node not in labels and _is_linear(node, summed) for node in readers)
+    return frozenset(summed) if is_linear and all(x in summed or _is_zeros(x) for x in sources) else None
 
 
 def _adds_up(node: Node) -> bool:
@@ -195,7 +222,9 @@ def _terms(node: Node) -> set[int]:
 def _is_zeros(value: Value) -> bool:
     while value.op == "BroadcastTo":
         value = value.node.inputs[0]
-    return value.op == "ZerosLike" or (value.contents is not None and not value.contents.any())
+    return value.op in ("ZerosLike", *stacks.BLANK_LISTS) or (
+        value.contents is not None and not value.contents.any()
+    )
 
 
 def rule_in_loop(node: Node) -> Rule | None:

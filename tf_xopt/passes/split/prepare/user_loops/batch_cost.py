@@ -8,34 +8,40 @@ from tf_xopt.backends import Backend
 from tf_xopt.cost import work
 from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph import stacks
-from tf_xopt.graph.ir import Node, Value, invariant_operands
+from tf_xopt.graph.ir import Graph, Node, Value, invariant_operands
+from tf_xopt.graph.trip_counts import expected_trips, is_loop
 from tf_xopt.graph.types import VARIANT
+from tf_xopt.passes.split.prepare.user_loops.batch_axis import BatchAxis
 from tf_xopt.passes.split.prepare.user_loops.batch_rule import BatchedLoop, Cost
 from tf_xopt.rules import traits
 
 
 def cost_of(loop: BatchedLoop, results: set[int], backend: Backend) -> Cost:
     """For the results at these positions."""
-    whole, fixed = (loop.trips * _trip_seconds(loop, backend, has_rows) for has_rows in (True, False))
+    whole, fixed = (
+        loop.trips * _trip_seconds(loop.body, loop.batch, backend, has_rows) for has_rows in (True, False)
+    )
     flops = max(1, loop.trips * work.flops(loop.body))
     effort = max(whole - fixed, 0) / flops / backend.profile.elementwise_flop
     with_rows, without = _scratch_bytes(loop, results, backend)
     return Cost(flops, effort, fixed, with_rows / loop.batch.extent, without)
 
 
-def _trip_seconds(loop: BatchedLoop, backend: Backend, has_rows: bool) -> float:
+def _trip_seconds(body: Graph, batch: BatchAxis, backend: Backend, has_rows: bool) -> float:
     """For the whole batch, or for none of it."""
-    views, batch = heap_of(loop.body, backend, is_loop_body=True).views, loop.batch
+    views = heap_of(body, backend, is_loop_body=True).views
 
     def sizes(values: Sequence[Value]) -> list[int]:
         stored = (x for x in values if x.dtype != VARIANT and x not in views)
         return [x.nbytes if has_rows or x not in batch.axes else 0 for x in stored]
 
     def seconds(node: Node) -> float:
+        if is_loop(node):
+            return expected_trips(node) * _trip_seconds(node.attrs["body"], batch, backend, has_rows)
         arithmetic = backend.arithmetic_seconds(node) if has_rows or node not in batch.labels else 0
         return work.op_seconds(node, backend, arithmetic, sizes(node.inputs), sizes(node.outputs))
 
-    return sum(seconds(node) for node in loop.body.nodes if not traits.is_free(node))
+    return sum(seconds(node) for node in body.nodes if not traits.is_free(node))
 
 
 def _scratch_bytes(loop: BatchedLoop, results: set[int], backend: Backend) -> tuple[int, int]:
@@ -56,7 +62,7 @@ def _scratch_bytes(loop: BatchedLoop, results: set[int], backend: Backend) -> tu
     copied += sorted((x for x in copied if x.dtype == VARIANT and x in loop.given), key=lambda x: x.nbytes)[
         -1:
     ]
-    sizes = {x: size for x, size in heap.sizes.items() if x.dtype != VARIANT}
+    sizes = {x: size for x, size in heap.sizes.items() if x.dtype != VARIANT or x.op in stacks.BLANK_LISTS}
     share = sum(size for x, size in sizes.items() if x in axes) / max(1, sum(sizes.values()))
     trip = heap.expected().peak
     return (

@@ -67,7 +67,8 @@ def batched(
     builder: Builder, loop: BatchedLoop, operands: Sequence[Value], parts: Sequence[Sequence[int]], cost: Cost
 ) -> dict[int, Value]:
     """The results, by position. `parts` has the positions of the cut ones, of the summed ones, or both."""
-    batch, parameters, results = loop.batch, loop.body.parameters, {}
+    batch, parameters = loop.batch, loop.body.parameters
+    results: dict[int, Value] = {}
     operands = [builder.reshape(x, batch.unmerged_shape(given)) for x, given in zip(operands, loop.given)]
     labelled = loop.given
     for part in parts:
@@ -184,16 +185,39 @@ class _Tiled:
         return stacks.listed(builder, tensor)
 
     def _step(self, builder: Builder, state: list[Value]) -> tuple[list[Value], list[Node]]:
-        (count, trips, first), body = state[: self.FRONT], self._loop.body
-        values = dict(zip(body.parameters, state[self.FRONT :]))
-        for node in (node for node in body.nodes if node.op != PARAMETER):
+        count, trips, first = state[: self.FRONT]
+        results = self._inlined(builder, self._loop.body, state[self.FRONT :], first)
+        return [builder.plus(count, 1), trips, first, *results], []
+
+    def _inlined(
+        self, builder: Builder, graph: Graph, arguments: Sequence[Value], first: Value
+    ) -> list[Value]:
+        values = dict(zip(graph.parameters, arguments))
+        for node in (node for node in graph.nodes if node.op != PARAMETER):
             builder.origin, builder.device = node.origin, node.device
             values.update(
                 zip(node.outputs, self._run(builder, node, [values[x] for x in node.inputs], first))
             )
-        return [builder.plus(count, 1), trips, first, *(values[x] for x in body.outputs)], []
+        return [values[x] for x in graph.outputs]
+
+    def _nested(self, builder: Builder, loop: Node, operands: list[Value], first: Value) -> Sequence[Value]:
+        """The tile's first row goes at the end of its state."""
+        body, cond = loop.attrs["body"], loop.attrs["cond"]
+        return add_loop(
+            builder,
+            [
+                *(Carried(x, self._type(like)) for x, like in zip(operands, body.parameters)),
+                Carried.of(first),
+            ],
+            lambda inner, state: (self._inlined(inner, cond, state, state[-1]), []),
+            lambda inner, state: ([*self._inlined(inner, body, state, state[-1]), state[-1]], []),
+            loop,
+            parallel_iterations=1,
+        ).outputs
 
     def _run(self, builder: Builder, node: Node, operands: list[Value], first: Value) -> Sequence[Value]:
+        if self._cut and is_loop(node):
+            return self._nested(builder, node, operands, first)
         cut = [x for x in (*node.outputs, *node.inputs) if x in self._batch.axes]
         if not cut or not self._cut:
             return builder.copy(node, operands).outputs
@@ -205,7 +229,9 @@ class _Tiled:
             return [builder.gather(whole, positions.all(builder), axis)]
         if node.op in LIST_OPS:
             types = [self._type(x) for x in node.outputs]
-            if node.op == "TensorListGetItem":
+            if node.op in stacks.BLANK_LISTS:
+                operands = [builder.constant(stacks.item_type(types[0]).shape, INT32), operands[1]]
+            elif node.op == "TensorListGetItem":
                 operands = [*operands[:2], builder.constant(types[0].shape, INT32)]
             elif node.op == "TensorListPopBack":
                 operands = [operands[0], builder.constant(types[1].shape, INT32)]

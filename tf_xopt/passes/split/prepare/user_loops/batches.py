@@ -15,7 +15,7 @@ from tf_xopt.graph.ir import Graph, Node, Value, behind_identities, invariant_op
 from tf_xopt.graph.loops import is_users_loop, needed_state, with_state
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.trip_counts import counters, exact_trips
+from tf_xopt.graph.trip_counts import counters, exact_trips, is_loop
 from tf_xopt.graph.types import VARIANT
 from tf_xopt.passes.same_bits.meetings import tags_of
 from tf_xopt.passes.split.prepare.user_loops.batch_axis import batch_axis
@@ -24,7 +24,6 @@ from tf_xopt.passes.split.prepare.user_loops.batch_rule import BatchedLoop, batc
 from tf_xopt.passes.split.prepare.user_loops.declined import Declined
 from tf_xopt.rules import traits
 
-_BLANK_LISTS = ("EmptyTensorList", "TensorListReserve")
 _PUSH, _POP = "TensorListPushBack", "TensorListPopBack"
 
 
@@ -80,14 +79,21 @@ def _full_lists(graph: Graph) -> set[Value]:
 def _ends_full(result: Value, full: Container[Value]) -> bool:
     """Whether a loop only sets the items of a full list, or pushes an empty one to its capacity."""
     loop, position = result.node, result.index
-    start, body = behind_identities(loop.inputs[position]), loop.attrs["body"]
+    start = behind_identities(loop.inputs[position])
     if start.op == "EmptyTensorList":
         fills = start.node.inputs[1].ints() == [exact_trips(loop)]
         return fills and stacks.sole_update(loop, position, _PUSH) is not None
+    return start in full and _only_sets(loop, position)
+
+
+def _only_sets(loop: Node, position: int) -> bool:
+    body = loop.attrs["body"]
     items = behind_identities(body.outputs[position])
-    while items.op == "TensorListSetItem" and not items.node.attrs.get(stacks.RESIZES):
-        items = behind_identities(items.node.inputs[0])
-    return start in full and items is body.parameters[position]
+    while (items.op == "TensorListSetItem" and not items.node.attrs.get(stacks.RESIZES)) or (
+        is_loop(items.node) and _only_sets(items.node, items.index)
+    ):
+        items = behind_identities(items.node.inputs[items.index])
+    return items is body.parameters[position]
 
 
 class _Replacement:
@@ -112,10 +118,12 @@ class _Replacement:
             x for x in loop.outputs if (graph.consumers[x] or x in graph.outputs) and x.index not in settled
         ]
         self._kept = needed_state(loop, [x.index for x in read])
-        lean = with_state(Builder(), loop, self._kept, [loop.inputs[i] for i in self._kept])
+        builder = Builder()
+        builder.origin = loop.origin
+        lean = with_state(builder, loop, self._kept, [loop.inputs[i] for i in self._kept])
         starts, parameters = [behind_identities(x) for x in lean.inputs], lean.attrs["body"].parameters
-        blank = {place: x.op for place, x in enumerate(starts) if x.op in _BLANK_LISTS}
-        given = [x for x in starts if x.op not in _BLANK_LISTS]
+        blank = {place: x.op for place, x in enumerate(starts) if x.op in stacks.BLANK_LISTS}
+        given = [x for x in starts if x.op not in stacks.BLANK_LISTS]
         if any(x.dtype == VARIANT and x not in full for x in (*given, *read)) or not _is_regular(lean, blank):
             raise Declined("the length of one of its lists is unknown before it runs")
         if (batch := batch_axis(lean.attrs["body"])) is None:

@@ -11,7 +11,7 @@ others, such as a draw or a variable that the loop changes, the forward loop *re
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tf_xopt.graph import stacks
@@ -59,9 +59,9 @@ def with_segments(graph: Graph, most_bytes: float) -> Graph:
     return graph if result is graph else without_dead_state(result)
 
 
-def segments_in(graph: Graph) -> Iterator[tuple[Node, str]]:
+def segments_among(nodes: Iterable[Node]) -> Iterator[tuple[Node, str]]:
     """The loops over segments, each with what was done."""
-    return ((node, node.attrs[_DONE].decode()) for node in graph.nodes if _DONE in node.attrs)
+    return ((node, node.attrs[_DONE].decode()) for node in nodes if _DONE in node.attrs)
 
 
 def why_unsegmented(graph: Graph, tape: Tape) -> str | None:
