@@ -23,6 +23,7 @@ from tf_xopt.passes.context import Context, Note, Tuner
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
 from tf_xopt.passes.split.plan.plan import Plan
+from tf_xopt.passes.split.plan.pricing import seconds
 from tf_xopt.passes.split.plan.smallest_limit import Need, smallest_limit
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
@@ -30,6 +31,7 @@ from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import dump, picture
 from tf_xopt.report.refusal import describe_excess
 from tf_xopt.report.summary import FORMAT_VERSION, Report
+from tf_xopt.report.trade_offs import Cost, TradeOffs
 from tf_xopt.report.unknown_sizes import unknown_sizes
 from tf_xopt.rules import traits
 from tf_xopt.rules.distance_repair import with_repairs_inlined
@@ -84,6 +86,10 @@ class _Run:
         """Whether the passes stopped at a plan that could not fit, and that was never emitted."""
         return self.plan is not None and self.plan.is_hopeless
 
+    def cost(self) -> Cost:
+        plan = self.plan or Plan.as_written(self.planned, self.backend)
+        return Cost(peak_bytes(self.planned, self.backend), flops(self.planned), seconds(plan))
+
     def changed_by(self) -> list[str]:
         graphs = list(self.stages.values())
         return [name for name, old, new in zip(list(self.stages)[1:], graphs, graphs[1:]) if new is not old]
@@ -105,8 +111,12 @@ def optimize(
     if context.enabled and is_function:
         context.enabled |= {"partition"}
     with without_collection():
-        run, error = _within_limit(graph, context)
-        report = _report(graph, run, context)
+        start = _run_passes(_Run({"input": graph}, [], context.backend), _FOR_ANY_LIMIT, context)
+        run, error = _within_limit(start, context)
+        trade_offs = None if error else _trade_offs(start, run, context)
+        if trade_offs and (message := trade_offs.warning()):
+            run.notes.append(("limit", Note(Entry.WARNING, message)))
+        report = _report(graph, run, context, trade_offs)
     if options.dump_to:
         dump.write(options.dump_to, run.stages, run.plan, report)
     if error:
@@ -176,9 +186,8 @@ def _is_due(name: str, run: _Run, context: Context) -> bool:
     return name in context.enabled
 
 
-def _within_limit(graph: Graph, context: Context) -> tuple[_Run, MemoryLimitError | None]:
+def _within_limit(start: _Run, context: Context) -> tuple[_Run, MemoryLimitError | None]:
     """The run to use, with any warnings about the limit, and the error to raise if there is one."""
-    start = _run_passes(_Run({"input": graph}, [], context.backend), _FOR_ANY_LIMIT, context)
     run, limit = _run_passes(start, _FOR_ONE_LIMIT, context), context.limit
     is_promised = bool(context.options.memory_limit) and "split" in context.enabled
     unknown = unknown_sizes(run.planned)
@@ -224,7 +233,26 @@ def _smallest_run(start: _Run, context: Context) -> tuple[int, _Run] | None:
     return (limit, leanest) if limit and leanest else None
 
 
-def _report(graph: Graph, run: _Run, context: Context) -> Report:
+def _trade_offs(start: _Run, run: _Run, context: Context) -> TradeOffs | None:
+    """None unless the graph was split because it would not have fitted."""
+    plan, graph = run.plan, start.input
+    if not (plan and plan.changes_graph and plan.fits):
+        return None
+    unsplit = next(stage for stage, after in itertools.pairwise(run.stages) if after == "split")
+    ample = peak_bytes(run.stages[unsplit], run.backend) / run.backend.usable(1)
+    if ample <= context.limit:
+        return None
+
+    def cost_within(limit: int) -> Cost | None:
+        with without_collection():
+            other = _run_passes(start, _FOR_ONE_LIMIT, replace(context, limit=limit, tuner=None))
+            return other.cost() if other.needed <= limit else None
+
+    written = _Run({"input": graph}, [], context.backend)
+    return TradeOffs(written.cost(), context.limit, run.cost(), ample, cost_within)
+
+
+def _report(graph: Graph, run: _Run, context: Context, trade_offs: TradeOffs | None = None) -> Report:
     backend = context.backend
     proto = report_pb2.Report(
         format_version=FORMAT_VERSION,
@@ -253,4 +281,5 @@ def _report(graph: Graph, run: _Run, context: Context) -> Report:
         proto.largest_tensors.add(
             name=origin.name, op=origin.op, type=str(value.type), bytes=size, source=origin.locate()
         )
-    return Report(proto, functools.partial(picture.draw, graph, backend, run.planned, run.backend))
+    draw = functools.partial(picture.draw, graph, backend, run.planned, run.backend)
+    return Report(proto, draw, trade_offs.curve if trade_offs else list)

@@ -45,3 +45,8 @@ def format_size(size: float) -> str:
 def format_flops(flops: float) -> str:
     power = next((power for power in range(5, 0, -1) if flops >= 999.5 * 1000 ** (power - 1)), 0)
     return f"{flops / 1000**power:.3g} {' kMGTP'[power].strip()}flop"
+
+
+def rounded_up(size: float) -> int:
+    """To the digits that `format_size` shows."""
+    return parse_size(format_size(min(max(size, 1), 2**62)))

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Report(_message.Message):
-    __slots__ = ("format_version", "name", "device", "jit_compile", "memory_limit", "peak_bytes_before", "peak_bytes_after", "flops_before", "flops_after", "entries", "largest_tensors")
+    __slots__ = ("format_version", "name", "device", "jit_compile", "memory_limit", "peak_bytes_before", "peak_bytes_after", "flops_before", "flops_after", "entries", "largest_tensors", "trade_offs")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Report(_message.Message):
     FLOPS_AFTER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     LARGEST_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    TRADE_OFFS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     name: str
     device: str
@@ -30,7 +31,20 @@ class Report(_message.Message):
     flops_after: float
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
     largest_tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, format_version: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., jit_compile: bool = ..., memory_limit: _Optional[int] = ..., peak_bytes_before: _Optional[int] = ..., peak_bytes_after: _Optional[int] = ..., flops_before: _Optional[float] = ..., flops_after: _Optional[float] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., largest_tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    trade_offs: _containers.RepeatedCompositeFieldContainer[TradeOff]
+    def __init__(self, format_version: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., jit_compile: bool = ..., memory_limit: _Optional[int] = ..., peak_bytes_before: _Optional[int] = ..., peak_bytes_after: _Optional[int] = ..., flops_before: _Optional[float] = ..., flops_after: _Optional[float] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., largest_tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., trade_offs: _Optional[_Iterable[_Union[TradeOff, _Mapping]]] = ...) -> None: ...
+
+class TradeOff(_message.Message):
+    __slots__ = ("memory_limit", "peak_bytes", "flops", "relative_time")
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FLOPS_FIELD_NUMBER: _ClassVar[int]
+    RELATIVE_TIME_FIELD_NUMBER: _ClassVar[int]
+    memory_limit: int
+    peak_bytes: int
+    flops: float
+    relative_time: float
+    def __init__(self, memory_limit: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., flops: _Optional[float] = ..., relative_time: _Optional[float] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("kind", "pass_name", "message", "source", "loop")

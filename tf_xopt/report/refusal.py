@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tf_xopt.graph.ir import CALL_OPS, Value
-from tf_xopt.passes.split.notes import why_whole
+from tf_xopt.passes.split.notes import why_in_loop, why_whole
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role
 from tf_xopt.passes.split.plan.pricing import Pricer
 from tf_xopt.passes.split.plan.recipes import why_stored
@@ -94,6 +94,8 @@ def _cause(plan: Plan, value: Value) -> tuple[Value, str]:
 def _why_stored(plan: Plan, value: Value) -> str | None:
     if value in plan.graph.outputs and plan.role is not Role.TRIP:
         return "it is a result, and on its way there it is copied"
+    if reason := why_in_loop(plan.graph, value):
+        return reason
     blocker = plan.left_whole.get(value)
     return why_stored(plan.graph, value) or (why_whole(blocker) if blocker else None)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import Message
 
 from tf_xopt.proto import report_pb2
-from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.proto.report_pb2 import Entry, TradeOff
 from tf_xopt.report import page
 from tf_xopt.sizes import format_flops, format_size
 
@@ -28,8 +29,18 @@ class Report:
     `str(report)` and `to_html()` are for people, and `to_json()` is for programs. Notebooks show the page.
     """
 
-    def __init__(self, proto: report_pb2.Report, draw: Callable[[], Picture]) -> None:
-        self._proto, self._draw = proto, draw
+    def __init__(
+        self,
+        proto: report_pb2.Report,
+        draw: Callable[[], Picture],
+        curve: Callable[[], list[TradeOff]] = list,
+    ) -> None:
+        self._proto, self._draw, self._curve = proto, draw, curve
+
+    @cached_property
+    def _trade_offs(self) -> Sequence[TradeOff]:
+        """Each takes a plan of its own, so they are found only for a report that is shown or saved."""
+        return self._curve()
 
     @property
     def name(self) -> str:
@@ -53,7 +64,8 @@ class Report:
 
     def to_json(self) -> str:
         """The fields of protos/report.proto, with every quantity as a JSON number."""
-        return json.dumps(_plain(self._proto), indent=2)
+        trade_offs = list(map(_plain, self._trade_offs))
+        return json.dumps({**_plain(self._proto), "trade_offs": trade_offs}, indent=2)
 
     def to_html(self) -> str:
         """One self-contained page, with live memory over the schedule and the graph with its loops."""
@@ -94,10 +106,18 @@ class Report:
             for t in self._proto.largest_tensors
         ]
         entries = sorted(self._proto.entries, key=lambda entry: not entry.HasField("loop"))
-        return {"Largest tensors as written": tensors} | {
+        curve = [(self._trade_off(point), "") for point in self._trade_offs]
+        return {"Largest tensors as written": tensors, "Estimated time against memory": curve} | {
             title: [(f"[{e.pass_name}] {e.message}", e.source) for e in entries if e.kind == kind]
             for kind, title in _SECTIONS.items()
         }
+
+    def _trade_off(self, point: TradeOff) -> str:
+        own = " (this limit)" if point.memory_limit == self._proto.memory_limit else ""
+        return (
+            f"{format_size(point.memory_limit)}{own}: {point.relative_time:.2f} times as long as written, "
+            f"with {format_flops(point.flops)} and a peak of {format_size(point.peak_bytes)}"
+        )
 
     __repr__ = __str__
 

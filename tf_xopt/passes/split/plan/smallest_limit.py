@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tf_xopt.sizes import format_size, parse_size
+from tf_xopt.sizes import rounded_up
 
 _PRECISION = 1.07
 _ROOM_FOR_LOOPS = 1.2  # a limit is tried this far above what the graph needs outside its loops
@@ -31,12 +31,12 @@ def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) ->
     fails, works, guess, step = 0, math.inf, start, _PRECISION
     refinements = _NODES_TO_REFINE // nodes
     for _ in range(_MOST_TRIES):
-        limit = _rounded_up(guess)
+        limit = rounded_up(guess)
         if not fails < limit < works:
             break
         need = plan_for(limit)
         if need.is_emitted:
-            works = min(works, _rounded_up(need.limit))
+            works = min(works, rounded_up(need.limit))
         if works > limit:
             fails = limit
         if works == math.inf:
@@ -50,7 +50,3 @@ def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) ->
         # The answer is most often just below, so come down in growing steps before halving the gap.
         guess, step = max(works / step, math.sqrt(fails * works)), step * step
     return None if works == math.inf else int(works)
-
-
-def _rounded_up(size: float) -> int:
-    return parse_size(format_size(min(max(size, 1), 2**62)))

@@ -6,10 +6,11 @@ The same-bits rule is checked after every pass, by the pipeline.
 from __future__ import annotations
 
 from tf_xopt.cost.heap import heap_of, peak_bytes
-from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.schedule import arranged
+from tf_xopt.passes.split.notes import users_loop_of, why_in_loop
 from tf_xopt.passes.split.plan.grouping import smallest_form
 from tf_xopt.passes.split.plan.recipes import why_stored
 from tf_xopt.proto.report_pb2 import Entry
@@ -29,10 +30,14 @@ def note_large_tensors(graph: Graph, context: Context, threshold: float, notable
         if all(value.nbytes <= min(threshold, notable) for node in inner.nodes for value in node.outputs):
             continue
         sizes = heap_of(inner, context.backend).sizes
+        explained: set[Node] = set()  # the user's loops, each of which may stack many values
         for value, size in sizes.items():
             if size <= min(threshold, notable) or value.op in traits.UPDATE or _is_blank(inner, value):
                 continue
             reason, stays = why_stored(inner, value), f"{value.describe()} is stored whole"
+            if (loop := users_loop_of(inner, value)) and value.nbytes <= threshold:
+                reason = None if loop in explained else why_in_loop(inner, value) or reason
+                explained.add(loop)
             smallest = smallest_form(inner, value, sizes)[-1]
             if reason and not value.node.is_pure and smallest is not value:
                 reason += f"; only its smallest form, {smallest.describe()}, is kept"
