@@ -98,7 +98,8 @@ def split_reports(folder):
 
 def plan(fn, *args, **options):
     function = tf_xopt.function(fn, autograph=False, **options)
-    return Rewritten(function, json.loads(function.explain(*args).to_json()))
+    report = tf_xopt.Report(function.explain(*args)._proto, None)  # without the plans for other limits
+    return Rewritten(function, json.loads(report.to_json()))
 
 
 def check(fn, *args, tolerance=None, **options):

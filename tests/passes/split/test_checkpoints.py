@@ -88,7 +88,7 @@ def test_stateless_masks_are_the_same_the_second_time(jit):
 
 
 def test_stateful_masks_are_the_same_the_second_time(jit):
-    """The loss is linear in `scale` for given masks, so its gradient gives it back only if they are the same."""
+    """The loss is linear in `scale` for given masks, so it equals its gradient only if they are the same."""
 
     def loss(x, w, scale):
         x *= scale

@@ -29,12 +29,14 @@ from tf_xopt.passes.split.plan.steps import steps_of
 from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.passes.split.prepare.accumulation import with_accumulation
 from tf_xopt.passes.split.prepare.cuttable import with_cuttable_ops
+from tf_xopt.passes.split.prepare.draws import with_cuttable_draws
 from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
 from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.passes.split.prepare.user_loops import Form, loop_forms
 from tf_xopt.passes.split.tasks import Body
 from tf_xopt.rules import traits
+from tf_xopt.rules.random import STATEFUL
 
 _DEEPEST_NESTING = 3
 _CAP_STEP = 3
@@ -50,6 +52,7 @@ _ROOMY = 1 / 8
 # that checkpoints are tried before them.
 _CHEAP, _DEAR = 1.15, 2
 _SQUEEZED = 1.25  # loops that are this much slower than with the whole budget would gain from more room
+_SMALL_DRAW = 1 / 256  # of the budget
 _WORTHWHILE = 0.95  # the share of the best time that another plan must be under, as estimates are rough
 
 
@@ -143,6 +146,11 @@ class Planner:
         """The recipes and their loops, on the graph as it had to be prepared for them."""
         graph = with_accumulation(graph, cap, budget, self.backend.is_compiled)
         graph = with_cuttable_ops(graph, cap, budget, self.backend)
+        # A stateful draw can neither wait nor be repeated, so many that would each fit are in the way too.
+        if sum(node.output.nbytes for node in graph.nodes if node.op in STATEFUL) > _ROOMY * budget:
+            graph = with_cuttable_draws(
+                graph, min(cap, _SMALL_DRAW * budget), budget, self.backend.is_compiled
+            )
         limits = Limits(
             always_stored=self._always_stored(cap),
             cap=cap,
@@ -179,13 +187,14 @@ class _Search:
         patience = _PATIENCE_IN_TRIP if planner.depth else _PATIENCE
         for cap in self._caps():
             closest, plan = self._closest, self._attempt(Form(graph, False), cap)
-            for form in loop_forms(graph, cap, planner.backend):
-                if not self._is_cheap:
-                    self._attempt(form, cap)
+            forms = loop_forms(graph, cap, planner.backend)
+            others = [self._attempt(form, cap) for form in forms if not self._is_cheap]
             if self._best and (plan is None or self._is_roomy(plan) or planner.is_probe or self._is_cheap):
                 break
             patience -= self._closest is closest and not (plan and plan.fits)
-            is_stuck = plan and _left_by_any_cap(plan.price, cap) > _FAR_OVER * self._budget
+            # A form without a plan may get its loops under a lower cap.
+            most = _FAR_OVER * self._budget
+            is_stuck = all(each and _left_by_any_cap(each.price, cap) > most for each in (plan, *others))
             if not patience or planner.is_spent or is_stuck:
                 break
         if self._crowded and not (self._best and (planner.is_probe or self._is_cheap)):
@@ -209,7 +218,7 @@ class _Search:
         outline = planner.outline(form, self._budget, self._role, cap, is_reformed)
         if form.needs_tiles and not any(isinstance(step, Loop) for step in outline.plan.steps):
             return None
-        if self._at_ease and outline.least_seconds > self._at_ease.least_seconds / _SQUEEZED:
+        if self._at_ease and outline.least_seconds > _WORTHWHILE * self._at_ease.least_seconds:
             return None
         if self._crowded and outline.least_seconds > _DEAR * self._written_seconds:
             self._try_checkpoints()
