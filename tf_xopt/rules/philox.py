@@ -13,6 +13,9 @@ from tf_xopt.graph.ir import Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import FLOAT32, INT64, UINT64, DType, TensorType
 
+# Marks the op that puts the words of each block side by side.
+JOINS_WORDS = "_xopt_joins_words"
+
 _UINT16, _UINT32, _FLOAT16 = DType("uint16"), DType("uint32"), DType("float16")
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -57,10 +60,11 @@ def uniform_runs(
     words = _block(builder, key, advanced(builder, counter, blocks))
     if count == 2:
         words = [_joined(builder, *words[:2]), _joined(builder, *words[2:])]
-    bits = builder.reshape(builder.stack(words, 2), (rows, width * count))
+    type = TensorType(words[0].dtype, (rows, width, count))
+    joined = builder.add("Pack", words, [type], axis=2, **{JOINS_WORDS: True}).output
+    bits = builder.reshape(joined, (rows, width * count))
     if not is_aligned:
-        # Without the fence, the blocks would be computed once for each of the slices.
-        bits = trimmed(builder, builder.fenced(bits), starts, length, count)
+        bits = trimmed(builder, bits, starts, length, count)
     return _unit_interval(builder, bits, dtype)
 
 
