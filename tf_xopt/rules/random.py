@@ -14,7 +14,8 @@ from tf_xopt.rules.rule import Kind, Positions, Rule, Tile, axes, describes
 
 UNIFORM, INTEGERS = "StatelessRandomUniformV2", "StatelessRandomUniformIntV2"
 NORMAL, TRUNCATED = "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"
-STATEFUL = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")
+STATEFUL_NORMALS = ("RandomStandardNormal", "TruncatedNormal")
+STATEFUL = ("RandomUniform", "RandomUniformInt", *STATEFUL_NORMALS)
 # Marks a uniform or normal draw that XLA will run. Its rule then cuts any axis.
 COMPILED = "_xopt_compiled_draw"
 PHILOX = 1

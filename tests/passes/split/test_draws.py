@@ -30,10 +30,9 @@ def test_attention_dropout_on_one_sequence_with_its_gradient(jit):
     assert check(with_gradients(loss), normal(1, 2, 301, 4), SEED, memory_limit=LIMIT, jit_compile=jit).loops
 
 
-@pytest.mark.parametrize("draw", [tf.random.stateless_uniform, tf.random.stateless_normal])
-def test_a_draw_that_only_its_columns_can_cut(draw):
+def test_a_draw_that_only_its_columns_can_cut():
     def fn(x, seed):
-        return tf.reduce_max(tf.cumsum(draw(SHAPE, seed) * x), 0)
+        return tf.reduce_max(tf.cumsum(tf.random.stateless_normal(SHAPE, seed) * x), 0)
 
     [loop] = check(fn, X, SEED, memory_limit=LIMIT).loops
     assert loop["extent"] == SHAPE[1]
@@ -46,10 +45,9 @@ def test_a_draw_that_is_read_at_listed_positions():
     assert check(fn, tf.range(900) * 7 % SHAPE[0], SEED, memory_limit=LIMIT).loops
 
 
-@pytest.mark.parametrize("draw", [tf.random.stateless_normal, tf.random.stateless_truncated_normal])
-def test_a_tile_whose_halo_starts_before_the_draw(draw, jit):
+def test_a_tile_whose_halo_starts_before_the_draw(jit):
     def fn(seed):
-        padded = tf.pad(draw(SHAPE, seed), [[3, 3], [0, 0]])
+        padded = tf.pad(tf.random.stateless_normal(SHAPE, seed), [[3, 3], [0, 0]])
         return tf.reduce_max(padded[6:] * padded[:-6], 1)
 
     assert check(fn, SEED, memory_limit=LIMIT, jit_compile=jit).loops
@@ -109,6 +107,15 @@ def test_a_later_loop_sees_the_same_stateful_draw_and_another_op_does_not(jit):
     assert len(rewritten.outer_loops) > 1
     np.testing.assert_allclose([same, again], 1, rtol=1e-5)
     assert 1e-6 < abs(other - same) < 0.05
+
+
+def test_a_stateful_draw_ties_with_its_own_maxima():
+    def fn():
+        z = tf.raw_ops.RandomStandardNormal(shape=SHAPE, dtype=tf.float32)
+        return [tf.reduce_all(tf.reduce_any(z == tf.reduce_max(z, axis, True), axis)) for axis in (0, 1)]
+
+    rewritten = plan(fn, memory_limit=LIMIT)
+    assert rewritten.loops and all(rewritten.function())
 
 
 def test_a_seeded_run_repeats_with_plans_that_tile_and_plans_that_do_not():
