@@ -31,7 +31,7 @@ from tf_xopt.graph.ir import (
     behind_identities,
     post_order,
 )
-from tf_xopt.graph.stacks import with_sized_stacks
+from tf_xopt.graph.stacks import constant_item, with_sized_stacks
 from tf_xopt.graph.subgraphs import with_sized_fakes
 from tf_xopt.graph.types import UNKNOWN, Shape, TensorType, refined, with_extents
 
@@ -47,6 +47,7 @@ class Argument:
 
     type: TensorType
     contents: np.ndarray | None = None
+    items: np.ndarray | None = None  # for a list, what each of its items holds
 
 
 @dataclass
@@ -61,6 +62,7 @@ class _Scope:
     controls: tuple[Node, ...] = ()
     depth: int = 0
     checks_shapes: bool = False
+    items: dict[Value, np.ndarray] = field(default_factory=dict)  # as in `Argument`, by parameter
     values: dict[str, Value] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
 
@@ -198,6 +200,8 @@ class Importer:
                     # It fails if it runs, as it would have. It may be in a branch that these shapes rule out.
                     types = [TensorType(dtype, None) for dtype in signature.output_dtypes(attrs)]
             node = builder.append(op, inputs, attrs, types)
+            if op == "TensorListPopBack" and (item := scope.items.get(inputs[0])) is not None:
+                node.outputs[1].contents = item
             node.name, results = scope.prefix + name, self._counts.results(builder, node)
             if scope.controls and not node.is_pure:
                 node.controls = tuple(dict.fromkeys((*node.controls, *scope.controls)))
@@ -269,6 +273,7 @@ class Importer:
         scope = _Scope(NodeBuilder(), name, is_compiled, depth=outer.depth + 1)
         names = [arg.name for arg in function.signature.input_arg]
         parameters = [_parameter(scope.builder, *pair) for pair in zip(names, arguments)]
+        scope.items = {x: a.items for x, a in zip(parameters, arguments) if a.items is not None}
         return scope.builder.finish(name, *self._add_body(scope, parameters), attrs)
 
     def _with_subgraphs(
@@ -295,12 +300,20 @@ class Importer:
 
     def _loop_body(self, scope: _Scope, name: str, inputs: list[Value]) -> tuple[Graph, list[Argument]]:
         """Widens the operands' types until the body gives back what it takes."""
-        unchanged = _handed_on(self._functions[name])
-        arguments = [Argument(v.type, v.contents if i in unchanged else None) for i, v in enumerate(inputs)]
+        unchanged = _handed_on(self._functions[name], ["Identity"])
+        popped = _handed_on(self._functions[name], ["Identity", "TensorListPopBack"])
+        arguments = [
+            Argument(
+                v.type, v.contents if i in unchanged else None, constant_item(v) if i in popped else None
+            )
+            for i, v in enumerate(inputs)
+        ]
         while True:
             body = self._subgraph(scope, name, arguments)
             widened = [
-                a if behind_identities(result) is parameter else Argument(common_type([a.type, result.type]))
+                a
+                if behind_identities(result) is parameter
+                else Argument(common_type([a.type, result.type]), items=a.items)
                 for a, parameter, result in zip(arguments, body.parameters, body.outputs)
             ]
             if all(_outline(a.type) == _outline(b.type) for a, b in zip(arguments, widened)):
@@ -359,9 +372,9 @@ def _outputs_used(node_defs: Sequence[Any], outputs: Sequence[str]) -> Mapping[s
     return counts
 
 
-def _handed_on(function: Any) -> set[int]:
-    """Positions at which a function returns its own argument."""
-    sources = {node.name: node.input[0] for node in function.node_def if node.op == "Identity"}
+def _handed_on(function: Any, through: Sequence[str]) -> set[int]:
+    """Positions at which a function returns its own argument, by way of these ops alone."""
+    sources = {node.name: node.input[0] for node in function.node_def if node.op in through}
     positions = set()
     for position, (arg, result) in enumerate(
         zip(function.signature.input_arg, function.signature.output_arg)

@@ -81,6 +81,16 @@ def sole_update(loop: Node, position: int, op: str) -> Node | None:
     return updates[0] if is_sole and not cond.consumers[cond.parameters[position]] else None
 
 
+def constant_item(items: Value) -> np.ndarray | None:
+    """What a loop has pushed on every trip, if that is known. It stacks the shapes that a trace left open."""
+    filled = behind_identities(items)
+    loop = filled.node
+    if items.dtype != VARIANT or not is_loop(loop) or loop.inputs[filled.index].op != "EmptyTensorList":
+        return None
+    push = sole_update(loop, filled.index, "TensorListPushBack")
+    return push.inputs[1].contents if push else None
+
+
 def with_sized_stacks(
     builder: NodeBuilder, op: str, operands: Sequence[Value], attrs: Mapping[str, Any]
 ) -> list[Value] | None:

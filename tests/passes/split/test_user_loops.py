@@ -135,6 +135,12 @@ def test_what_a_nested_graph_saves_is_in_segments_too(step, jit):
     assert segments(rewritten)
 
 
+def test_a_refusal_says_why_a_loop_is_not_cut():
+    fn = solver(lambda i, h, w: w * tf.random.normal(h.shape) + tf.stop_gradient(h))
+    with pytest.raises(tf_xopt.MemoryLimitError, match=r"no segments of time, as .* no tiles of a batch, as"):
+        plan(fn, *[tf.TensorSpec([ROWS, WIDTH])] * 2, memory_limit=STACK // 2)
+
+
 STEPS, BATCH = 9, 149  # a sequence of these is as large as a stack
 
 
@@ -164,6 +170,24 @@ def test_a_scan_and_its_gradient_share_a_tile_of_the_batch(step, jit, only_batch
     rewritten = check(fn, *sequence_arguments(), memory_limit=3 * STACK, jit_compile=jit)
     assert [loop["extent"] for loop in rewritten.outer_loops] == [BATCH]
     assert rewritten.flops < 1.1 * rewritten.report["flops_before"]
+
+
+def test_shapes_that_a_trace_left_open_reach_the_gradient():
+    """On the executor, TensorFlow stacks them for it."""
+    fn = with_gradients(scanned(lambda h, x, w: tf.tanh(h @ w + x)))
+    signature = [tf.TensorSpec(shape) for shape in ([STEPS, None, WIDTH], [None, WIDTH], [WIDTH, WIDTH])]
+    options = {"input_signature": signature, "memory_limit": 3 * STACK, "jit_compile": False}
+    assert check(fn, *sequence_arguments(), **options).loops
+
+
+def test_tiles_of_the_batch_hold_segments():
+    def fn(x, h, w):
+        loss = scanned(lambda h, x, w: tf.tanh(0.5 * tf.sin(tf.cos(tf.sin(h @ w))) + x))
+        return with_gradients(lambda h, w: loss(x, h, w))(h, w)
+
+    args = normal(TRIPS, ROWS, WIDTH), *arguments()
+    rewritten = check(fn, *args, memory_limit=3 * STACK // 2, tolerance=1e-2)
+    assert segments(rewritten) and rewritten.outer_loops[0]["extent"] == ROWS
 
 
 def test_a_sum_in_the_state_starts_from_its_value_once(jit):

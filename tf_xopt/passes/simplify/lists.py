@@ -16,6 +16,9 @@ from tf_xopt.graph.types import VARIANT, TensorType
 def simpler(builder: Builder, node: Node, inputs: list[Value]) -> Value | None:
     if node.op == "AddN" and node.output.dtype == VARIANT:
         return _added_in_place(builder, inputs)
+    if node.op == "TensorListGetItem" and stacks.is_sized(type := node.output.type):
+        is_stated = inputs[2].ints() == list(node.output.shape)
+        return None if is_stated else stacks.item(builder, inputs[0], inputs[1], type)
     return _reserved(builder, inputs[0]) if node.op == "ZerosLike" else None
 
 
