@@ -136,7 +136,9 @@ class Xla(Backend):
         return self.gated_operand(node) is not None
 
     def can_be_awaited(self, node: Node) -> bool:
-        return any(map(_is_data, node.outputs))
+        """One more reader would break the single fusion that a generator's rounds of integer ops need."""
+        is_round = kind_of(node) is Kind.ELEMENTWISE and node.output.dtype in ("uint32", "uint64")
+        return not is_round and any(map(_is_data, node.outputs))
 
     def copied_to_hold(self, node: Node) -> Value | None:
         operand = self.gated_operand(node)
