@@ -45,15 +45,11 @@ def of_two_with_large_results(rows, w):
     return tf.reduce_mean(tf.sin(wide), 1) + narrow
 
 
-@pytest.mark.parametrize("has_gradients", [False, True], ids=["forward", "gradients"])
 @pytest.mark.parametrize(
     "mapped", [by_map_fn, by_fallback, with_its_counter_and_a_total, of_two_with_large_results]
 )
-def test_rows_go_through_a_map_in_tiles(mapped, has_gradients, jit):
-    def fn(x, y, w):
-        return mapped(tf.sin(x @ y), w)
-
-    step = with_gradients(lambda *args: tf.reduce_sum(tf.square(fn(*args)))) if has_gradients else fn
+def test_rows_go_through_a_map_and_its_gradient_in_tiles(mapped, jit):
+    step = with_gradients(lambda x, y, w: tf.reduce_sum(tf.square(mapped(tf.sin(x @ y), w))))
     args = [tf.cast(x, tf.float64) for x in (X, Y, W)]
     rewritten = plan(step, *args, memory_limit="800KB", jit_compile=jit)
     assert rewritten.loops

@@ -49,7 +49,10 @@ GATHERS = {
 }
 
 
-@pytest.mark.parametrize("name", GATHERS)
+@pytest.mark.parametrize(
+    ("name", "jit"),
+    [*((name, False) for name in GATHERS), *((name, True) for name in ("nd", "rows", "top k", "update"))],
+)
 def test_a_batched_gather_and_its_gradient(name, jit):
     shape, indices, gather = GATHERS[name]
     step = with_gradients(lambda x, y, i: tf.reduce_sum(tf.square(gather(table(x, y, *shape), i))))

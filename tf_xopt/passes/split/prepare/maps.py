@@ -29,7 +29,7 @@ def with_maps(graph: Graph, cap: float, budget: float, backend: Backend) -> Grap
     found = row_loops(graph)
     if not any(_stored_rows(graph, node, loop) > cap for node, loop in found.items()):
         return graph
-    loops = {node: loop for node, loop in found.items() if _gains(graph, node, loop, cap, budget, backend)}
+    loops = {node: loop for node, loop in found.items() if _gains(graph, node, loop, cap, budget)}
     while stranded := [node for node in loops if _needs_its_lists(graph, node, loops)]:
         for node in stranded:
             del loops[node]
@@ -62,8 +62,8 @@ def _is_given(source: Value) -> bool:
     return traits.behind_aliases(tensor).op in traits.GIVEN
 
 
-def _gains(graph: Graph, node: Node, loop: RowLoop, cap: float, budget: float, backend: Backend) -> bool:
-    """A loop that stays may have large operands moved into its body, and that body cut into tiles."""
+def _gains(graph: Graph, node: Node, loop: RowLoop, cap: float, budget: float) -> bool:
+    """Whether it is better as a map. Only a loop can take large operands into its body."""
     body: Graph = node.attrs["body"]
     shared = [node.inputs[body.parameters.index(x)] for x in loop.used if x.op == PARAMETER]
     if any(x.nbytes > cap and not _is_given(x) for x in shared) or _shares_a_subject(graph, node):
@@ -71,6 +71,7 @@ def _gains(graph: Graph, node: Node, loop: RowLoop, cap: float, budget: float, b
     stored = _stored_rows(graph, node, loop)
     terms = planned(loop.rows) * max((x.nbytes for u in loop.updates.values() for x in u.terms), default=0)
     largest = max(x.nbytes for inner in body.nodes for x in inner.outputs if not _is_whole(inner, x))
+    # The body of a map that runs whole gets no loops, so a large one is worth it only if the rows cannot fit.
     return stored > budget or (largest <= cap and (stored > cap or terms <= cap))
 
 
