@@ -1,5 +1,7 @@
 """The forms in which tiles are computed: two-level top-k, tiles on their side, products and fences."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -141,6 +143,29 @@ def test_a_tile_has_only_forward_convolutions(strides, dilations, padding):
     rewritten = check(with_gradients(loss), *arguments, tolerance=tolerance, tensor_size_threshold="100KB")
     assert rewritten.loops
     assert not any("Backprop" in op for op in ops_of(rewritten, *arguments))
+
+
+FORMS = {
+    "channels first": (lambda x, k: tf.nn.conv2d(x, k, 2, "SAME", "NCHW"), (4, 7, 6), (3, 2, 4, 32)),
+    "groups": (lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), (7, 6, 4), (3, 2, 2, 16)),
+    "a group each": (lambda x, k: tf.nn.conv2d(x, k, 1, "VALID"), (7, 6, 4), (3, 2, 1, 16)),
+    "depthwise": (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1, 2, 2, 1], "SAME"), (7, 6, 4), (3, 2, 4, 8)),
+    "volume": (lambda x, k: tf.nn.conv3d(x, k, [1, 1, 2, 2, 1], "SAME"), (3, 4, 4, 2), (2, 2, 2, 2, 16)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_other_forms_become_forward_convolutions_with_channels_last(name):
+    convolve, image, kernel = FORMS[name]
+    step = with_gradients(lambda x, k: tf.reduce_sum(tf.sin(convolve(x, k))))
+    arguments = normal(40, *image), 0.1 * normal(*kernel)
+    ours = tf_xopt.function(step, tensor_size_threshold="28KB")
+    # The ordinary kernels lack most of these forms, so rounding cannot be bounded in float64.
+    stock = tf.function(step, jit_compile=True)
+    for got, want in zip(tf.nest.flatten(ours(*arguments)), tf.nest.flatten(stock(*arguments))):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-4)
+    text = str(ours.get_concrete_function(*arguments).graph.as_graph_def())
+    assert not re.search(r'op: "(\w+Backprop|Depthwise)|s: "NCHW"', text)
 
 
 def test_a_convolution_that_is_slow_in_a_loop_is_split_only_for_the_limit():

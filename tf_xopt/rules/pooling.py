@@ -123,11 +123,7 @@ def _maximum_gradient(node: Node) -> Rule | None:
         if dtype.is_float and any(any(slide.margins) for slide in slides):
             # The padding must not take the gradient of a window that holds nothing but -inf.
             image = builder.map("Maximum", image, -dtype.largest)
-        margins = {
-            slide.axis: (slide.before, slide.covered(slide.places) - slide.before - slide.length)
-            for slide in slides
-            if slide.axis not in tile.cuts
-        }
+        margins = {slide.axis: slide.exact_margins for slide in slides if slide.axis not in tile.cuts}
         image = sliding.with_margins(builder, tile.masked(0, least, image), margins, least)
         attrs = {**node.attrs, **sliding.no_padding(node)}
         covered = builder.add(node.op, [image, tile.operands[1], tile.masked(2, 0)], [image.type], **attrs)

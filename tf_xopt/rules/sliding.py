@@ -38,8 +38,13 @@ class Slide(NamedTuple):
         return (places - 1) * self.stride + self.span
 
     @property
+    def exact_margins(self) -> tuple[int, int]:
+        """Those that leave just what the window covers."""
+        return self.before, self.covered(self.places) - self.before - self.length
+
+    @property
     def margins(self) -> tuple[int, int]:
-        return self.before, max(self.covered(self.places) - self.before - self.length, 0)
+        return self.before, max(self.exact_margins[1], 0)
 
     @property
     def forward(self) -> Reach:

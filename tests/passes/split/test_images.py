@@ -127,10 +127,13 @@ def test_padding_takes_no_gradient_from_a_window_of_minus_infinity(jit):
     np.testing.assert_array_equal(ours.function(rows, tf.ones([1, 1, 2, 1])), want)
 
 
-def test_a_batch_of_unknown_size_is_still_cut_by_batch():
-    def fn(images):
-        return tf.reduce_sum(
-            tf.tanh(tf.nn.conv2d(images, kernel(3, 3, read=1, written=64), 1, "SAME")), [1, 2]
-        )
+def test_a_batch_of_unknown_size_is_still_cut(jit):
+    def loss(images, first, second):
+        h = tf.tanh(tf.nn.conv2d(images, first, 1, "SAME"))
+        h = tf.tanh(tf.nn.depthwise_conv2d(h, second, [1, 2, 2, 1], "SAME"))
+        return tf.reduce_sum(tf.nn.max_pool2d(h, 2, 1, "SAME"))
 
-    assert plan(fn, tf.TensorSpec([None, 32, 32, 1]), memory_limit="20MB", max_unknown_dim=1000).loops
+    arguments = normal(21, 6, 5, 1), kernel(3, 3, read=1), kernel(2, 2, written=1)
+    specs = [tf.TensorSpec([None, 6, 5, 1]), *map(tf.TensorSpec.from_tensor, arguments[1:])]
+    options = {"input_signature": specs, "max_unknown_dim": 100, "tensor_size_threshold": "8KB"}
+    assert check(step_of(loss), *arguments, jit_compile=jit, **options).loops

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tf_xopt.backends import barriers, layouts
-from tf_xopt.backends.backend import Lowering, Place
+from tf_xopt.backends.backend import Lowering, Place, Views
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.backends.xla import Xla
+from tf_xopt.backends.xla_cpu import depthwise
 from tf_xopt.backends.xla_cpu.convolutions import fast_form_bytes, is_slow_as_written, with_fast_convolutions
 from tf_xopt.backends.xla_cpu.counters import with_fenced_counters
 from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
@@ -25,6 +26,11 @@ _MOST_SHARED_BYTES, _UNFUSED_SLOWDOWN = 2**26, 1.2
 
 
 class XlaCpu(Xla):
+    def views(self, nodes: Sequence[Node], outputs: Collection[Value]) -> Views:
+        found = super().views(nodes, outputs)
+        found.update((node.output, node.inputs[:1]) for node in nodes if depthwise.FUSED in node.attrs)
+        return found
+
     def convolution_bytes(self, node: Node) -> int:
         """For a kernel's gradient it moves the batch of both operands last, and then pads one."""
         moved = node.inputs[0].nbytes + 2 * node.inputs[2].nbytes if node.op in KERNEL_GRADIENTS else 0

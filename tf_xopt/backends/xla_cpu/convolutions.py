@@ -1,16 +1,17 @@
 """Writes the convolutions of a tile in the forms that are fast inside a loop.
 
 XLA's CPU compiler has a fast kernel for the forward op with channels last, and converts other forms to it
-only outside loops. A depthwise convolution is faster still as a sum of shifted copies of the image.
+only outside loops.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tf_xopt.backends.backend import Site
+from tf_xopt.backends.xla_cpu import depthwise
 from tf_xopt.graph.extents import has_extents, number, numbers, planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
@@ -54,7 +55,7 @@ def fast_form_bytes(node: Node) -> int:
     if node.op in KERNEL_GRADIENTS and len(slides) == 3 and slides[1].stride != slides[2].stride:
         return 0  # strides become dilations, and Conv3D's shape function mixes up the last two of those
     if _is_depthwise(convolution):
-        copies = math.prod(slide.taps for slide in slides)
+        copies = 1 if node.op in KERNEL_GRADIENTS else math.prod(slide.taps for slide in slides)
     elif node.op in IMAGE_GRADIENTS and not _has_one_tap_in_each_phase(convolution):
         copies = math.prod(slide.stride for slide in slides)
     else:
@@ -77,10 +78,8 @@ class _FastForm:
         self._slides = [slide._replace(axis=axis) for axis, slide in enumerate(convolution.slides, 1)]
         self._spatial = [slide.axis for slide in self._slides]
         self._last, self._is_depthwise = convolution.image.rank - 1, _is_depthwise(convolution)
-        channels, (*taps, read, written) = (
-            convolution.image.shape[convolution.channel_axis],
-            convolution.kernel.shape,
-        )
+        channels = convolution.image.shape[convolution.channel_axis]
+        *taps, read, written = convolution.kernel.shape
         last_two = (channels, read * written // channels) if self._is_depthwise else (read, written)
         self._kernel_shape = (*taps, *last_two)
         self._groups = number(channels // read)
@@ -108,24 +107,13 @@ class _FastForm:
         return builder.cast(result, node.output.dtype)
 
     def _forward(self, image: Value, kernel: Value, slides: Sequence[Slide]) -> Value:
-        if not self._is_depthwise:
-            return self._dense(image, kernel, slides)
-        builder = self._builder
-        weights = builder.reshape(
-            kernel, (kernel.size // kernel.shape[-2] // kernel.shape[-1], *kernel.shape[-2:])
-        )
-        terms = (
-            builder.map(
-                "Mul", builder.reshape(seen, (*seen.shape, 1)), builder.slice_axis(weights, 0, tap, 1)
-            )
-            for tap, seen in enumerate(self._seen_by_each_tap(image, slides))
-        )
-        total = builder.fold("AddV2", terms)
-        return builder.reshape(total, (*total.shape[:-2], total.shape[-2] * total.shape[-1]))
+        if self._is_depthwise:
+            return depthwise.convolution(self._builder, image, kernel, slides)
+        return self._dense(image, kernel, slides)
 
     def _dense(self, image: Value, kernel: Value, slides: Sequence[Slide]) -> Value:
         """The barriers keep XLA from folding transposes back in."""
-        builder, margins = self._builder, [_exact_margins(slide) for slide in slides]
+        builder, margins = self._builder, [slide.exact_margins for slide in slides]
         attrs: dict[str, object] = {"padding": b"VALID"}
         listed = tuple(n for pair in ((0, 0), *margins, (0, 0)) for n in pair)
         if len(slides) == 2 and any(listed) and min(listed) >= 0:
@@ -141,27 +129,11 @@ class _FastForm:
             **attrs,
         ).output
 
-    def _seen_by_each_tap(self, image: Value, slides: Sequence[Slide]) -> Iterator[Value]:
-        builder = self._builder
-        padded = builder.fenced(with_margins(builder, image, {s.axis: _exact_margins(s) for s in slides}))
-        for taps in itertools.product(*(range(slide.taps) for slide in slides)):
-            ranges = [
-                range(tap * s.dilation, s.covered(s.places), s.stride)[: s.places]
-                for tap, s in zip(taps, slides)
-            ]
-            yield take_ranges(builder, padded, [whole(image.shape[0]), *ranges, whole(image.shape[-1])])
-
     def _kernel_gradient(self, image: Value, gradient: Value) -> Value:
-        builder, shape, last = self._builder, self._convolution.kernel.shape, self._last
+        builder, last = self._builder, self._last
         if self._is_depthwise:
-            gradient = builder.reshape(gradient, (*gradient.shape[:-1], *self._kernel_shape[-2:]))
-            products = (
-                builder.map("Mul", builder.reshape(seen, (*seen.shape, 1)), gradient)
-                for seen in self._seen_by_each_tap(image, self._slides)
-            )
-            return builder.reshape(
-                builder.stack([builder.reduce("Sum", x, range(last)) for x in products], 0), shape
-            )
+            by_tap = depthwise.kernel_gradient(builder, image, gradient, self._slides)
+            return builder.reshape(by_tap, self._convolution.kernel.shape)
         # The gradient slides over the image, with the batch as their channels.
         slides = [
             s._replace(taps=s.places, stride=s.dilation, dilation=s.stride, places=s.taps)
@@ -247,8 +219,3 @@ def _has_one_tap_in_each_phase(convolution: Convolution) -> bool:
     """If so, one product gives all the phases of the image's gradient."""
     is_dense = not convolution.is_depthwise and not convolution.is_grouped
     return is_dense and all(slide.taps == slide.span == slide.stride for slide in convolution.slides)
-
-
-def _exact_margins(slide: Slide) -> tuple[int, int]:
-    """Those that leave just what the window covers."""
-    return slide.before, slide.covered(slide.places) - slide.before - slide.length
