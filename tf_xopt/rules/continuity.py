@@ -17,6 +17,7 @@ from tf_xopt.rules.elementwise import IDENTITIES
 from tf_xopt.rules.layout import RESHAPES
 from tf_xopt.rules.linear_algebra import DIAGONAL_MATRICES, FACTORISATIONS, SOLVES
 from tf_xopt.rules.neural import CONVOLUTIONS
+from tf_xopt.rules.random import STATEFUL_NORMALS
 from tf_xopt.rules.rule import Kind, kind_of, rule_for
 from tf_xopt.rules.softmax import DENSE_ENTROPY, SOFTMAXES, SPARSE_ENTROPY
 from tf_xopt.rules.statistics import EXP_SUM, SPREAD
@@ -89,6 +90,8 @@ _NEVER_NEGATIVE = ("Exp", "Sigmoid", "Softplus", "Relu", "Relu6", "Abs", "Maximu
 
 def rounds(node: Node) -> bool:
     """Whether computing the node again may give other bits. An op without a rule is never computed again."""
+    if node.op in STATEFUL_NORMALS:  # but the splitter may make a stateless draw of this one
+        return True
     kind = kind_of(node)
     return kind is not None and kind not in _MOVING and node.op not in _EXACT and node.output.dtype.is_inexact
 
