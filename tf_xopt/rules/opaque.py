@@ -24,5 +24,5 @@ traits.DATA_OPERANDS.update(
     SparseFillEmptyRows=2,
 )
 # XLA lays the tensor out afresh for the loop. The executor's items leave holes that no large tensor fits.
-traits.needs_scratch("TensorListFromTensor", traits.first_operand, xla_cpu=1, executor_cpu=1)
+traits.needs_scratch("TensorListFromTensor", traits.first_operand, xla_cpu=1, executor_cpu=2)
 traits.needs_scratch("FFT3D IFFT3D RFFT3D IRFFT3D FFTND IFFTND RFFTND IRFFTND", traits.largest_tensor, 1)
