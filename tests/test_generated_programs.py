@@ -1,12 +1,12 @@
 """A few of the generator's programs. scripts/fuzz.py runs any number of them."""
 
 import pytest
-from generator import judge
+from generator import FIRST_NETWORK, judge
 
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", range(80, 160, BATCH))
+@pytest.mark.parametrize("first", [*range(80, 160, BATCH), FIRST_NETWORK])
 def test_generated_programs(first):
     verdicts = [judge(number) for number in range(first, first + BATCH)]
     assert not [str(verdict) for verdict in verdicts if verdict.fault]

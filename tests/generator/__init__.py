@@ -3,6 +3,7 @@
     drawing    picks a program's types, sizes, steps and options from its number
     builder    writes it a line at a time, and keeps the lines that run
     steps      the lines, and `blocks` the branches, loops, tapes and effects around them
+    networks   draws the programs from FIRST_NETWORK on: convolutions, normalisation and recurrent loops
     program    the result, as Python source that can be printed and run
     reference  its values in float64, with a bound for each entry
     verdict    runs the rewritten form and compares
@@ -10,6 +11,6 @@
 Only the public interface of tf_xopt is used, so any release can be tested.
 """
 
-from generator.verdict import Verdict, judge
+from generator.verdict import FIRST_NETWORK, Verdict, judge
 
-__all__ = ["Verdict", "judge"]
+__all__ = ["FIRST_NETWORK", "Verdict", "judge"]

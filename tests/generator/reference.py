@@ -47,14 +47,21 @@ _MOVES = set(
     Transpose ConjugateTranspose Conj BroadcastTo Tile Fill Slice StridedSlice StridedSliceGrad ConcatV2 Pack
     Unpack Split SplitV Pad PadV2 ReverseV2 GatherV2 GatherNd OneHot Select SelectV2 MatrixBandPart
     MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 Neg Abs Max Min Maximum Minimum Relu Relu6 ReluGrad
-    Relu6Grad TopKV2 ReadVariableOp ResourceGather EagerPyFunc""".split()  # noqa: SIM905
+    Relu6Grad TopKV2 ReadVariableOp ResourceGather EagerPyFunc MirrorPad MaxPool SpaceToBatchND
+    BatchToSpaceND ResizeNearestNeighbor""".split()  # noqa: SIM905
 )
 _GIVE_WHOLE = {"ZerosLike", "OnesLike", "Sign", "Floor", "Ceil", "Round"}
 # Their error follows the sum of the terms' magnitudes, and not the result.
-_PRODUCT_SUMS = {"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
+_PRODUCT_SUMS = {"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"} | {
+    op + part
+    for op in ("Conv2D", "DepthwiseConv2dNative")
+    for part in ("", "BackpropInput", "BackpropFilter")
+}
+_WINDOW_SUMS = {"AvgPool", "AvgPoolGrad", "MirrorPadGrad", "ResizeNearestNeighborGrad"}
 _SUMS = {"Sum", "Mean", "AddN", "Cumsum", "UnsortedSegmentSum", "ScatterNd", "BiasAddGrad", *_PRODUCT_SUMS}
+_SUMS |= _WINDOW_SUMS
 _ADDITIONS = {"Add", "AddV2", "Sub", "BiasAdd"}
-_KEEP_WHOLE = {"Mul", "Square", "SquaredDifference", "Cast", *_ADDITIONS, *_SUMS} - {"Mean"}
+_KEEP_WHOLE = {"Mul", "Square", "SquaredDifference", "Cast", *_ADDITIONS, *_SUMS} - {"Mean", *_WINDOW_SUMS}
 # Their kernels cancel against numbers near one.
 _ABSOLUTE = {"Sin", "Cos", "Elu", "Softplus", "Sigmoid", "LogSoftmax", "SparseSoftmaxCrossEntropyWithLogits"}
 _UPDATES = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
@@ -72,6 +79,7 @@ _DECISIONS = {
     **dict.fromkeys(["Sign", "Reciprocal", "Log"], ((0,), lambda x, y: np.sign(x[0].real))),
     **dict.fromkeys(["RealDiv", "DivNoNan", "ReluGrad"], ((1,), lambda x, y: np.sign(x[0].real))),
     "Relu6Grad": ((1,), lambda x, y: np.sign(x[0]) + np.sign(x[0] - 6)),
+    "MaxPoolGrad": ((0,), lambda x, y: y[0] != 0),
     "TopKV2": ((0,), lambda x, y: y[1]),
 }
 

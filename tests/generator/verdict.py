@@ -13,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 import tf_xopt
-from generator import drawing
+from generator import drawing, networks
 from generator.builder import UNSUITABLE
 from generator.program import Program, widest
 from generator.reference import Reference, UndecidableError
 
+FIRST_NETWORK = 10**6  # the programs from this number on are networks
 _MOST_REFUSALS = 3
 _MORE_PAIRS = 16
 
@@ -44,7 +45,7 @@ def generate(number):
     rng = np.random.default_rng(number)
     is_compiled = drawing.is_compiled(rng)
     while True:
-        program = drawing.draw(rng, is_compiled)
+        program = (networks if number >= FIRST_NETWORK else drawing).draw(rng, is_compiled)
         try:
             return program, Reference(program)
         except (UndecidableError, *UNSUITABLE):  # a tape outside may meet an op that has no gradient
@@ -113,7 +114,12 @@ def _rewritten(program, verdict):
     planned = (
         program.signature if "max_unknown_dim" in program.options else program.arguments(program.calls[0])
     )
-    verdict.is_split = any("loop" in e for e in json.loads(function.explain(*planned).to_json())["entries"])
+    entries = json.loads(function.explain(*planned).to_json())["entries"]
+    verdict.is_split = any(
+        "loop" in e or "checkpoints" in e["message"] or "segments of" in e["message"]
+        for e in entries
+        if e["kind"] == "rewritten"
+    )
     return _arrays(program, results)
 
 
