@@ -11,6 +11,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 from benchmarks import publish
 from benchmarks.models import WORKLOADS
+from benchmarks.networks import ACCUMULATION, CURVES, RECOMPUTATION
 from benchmarks.peers import PEERS
 from benchmarks.planning import GRAPHS
 from benchmarks.sweeps import SWEEPS
@@ -42,6 +43,8 @@ def cases(suite):
         return [{"name": name, "engine": "tf_xopt", "limit": limit} for name, limit in limits]
     if suite == "planning":
         return [{"name": name} for name in GRAPHS]
+    if suite == "curves":
+        return [{"name": name, **point} for name, curve in CURVES.items() for point in points(curve)]
     if suite == "tuning":
         return [{"name": name, "engine": "tf_xopt", "autotune": True} for name in TUNED]
     return [
@@ -50,6 +53,12 @@ def cases(suite):
         for size in sweep.sizes
         for engine in ("tf_xopt", "unmerged", "stock XLA", *PEERS.get(name, ()))
     ]
+
+
+def points(curve):
+    yield from ({"engine": engine} for engine in ("stock XLA", *RECOMPUTATION))
+    yield from ({"engine": ACCUMULATION, "size": size} for size in curve.micro_batches)
+    yield from ({"engine": "tf_xopt", "limit": limit * 10**6} for limit in curve.limits)
 
 
 def python(*words, **environment):
@@ -61,6 +70,13 @@ def python(*words, **environment):
     return None if run.returncode else run.stdout
 
 
+def run_case(suite, case, environment, is_pooled):
+    """oneDNN brings a pooled allocator, which hides what a call needs from the resident set."""
+    module = f"benchmarks.{suite if suite in ('planning', 'curves') else 'measure'}"
+    output = python(module, json.dumps(case), TF_ENABLE_ONEDNN_OPTS=str(int(is_pooled)), **environment)
+    return json.loads(output.splitlines()[-1]) if output else {"skipped": "failed"}
+
+
 def run_suite(suite, names):
     path = publish.RESULTS / f"{suite}.json"
     records = {json.dumps(record["case"]): record for record in publish.load(suite)}
@@ -68,11 +84,9 @@ def run_suite(suite, names):
         environment = {"XOPT_CACHE": cache, "XOPT_FLAGS": "--autotune_candidates=30 --autotune_seconds=600"}
         for case in cases(suite):
             if not names or case["name"] in names:
-                # oneDNN brings a pooled allocator, which hides what a call needs from the resident set.
-                environment["TF_ENABLE_ONEDNN_OPTS"] = str(int(case.get("engine") == publish.POOLED))
-                module = "benchmarks.planning" if suite == "planning" else "benchmarks.measure"
-                output = python(module, json.dumps(case), **environment)
-                result = json.loads(output.splitlines()[-1]) if output else {"skipped": "failed"}
+                result = run_case(suite, case, environment, case.get("engine") == publish.POOLED)
+                if suite == "curves" and "seconds" in result:
+                    result["pooled_seconds"] = run_case(suite, case, environment, True).get("seconds")
                 print(*case.values(), result, flush=True)
                 records[json.dumps(case)] = {"case": case, **result}
                 path.write_text("[\n" + ",\n".join(map(json.dumps, records.values())) + "\n]\n")
@@ -80,7 +94,7 @@ def run_suite(suite, names):
             path.with_suffix(".txt").write_text(python("tf_xopt", "tune", "--fit", **environment) or "")
 
 
-SUITES = ("speed", "memory", "sweeps", "tuning", "planning")
+SUITES = ("speed", "memory", "sweeps", "curves", "tuning", "planning")
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("suite", nargs="?", choices=[*SUITES, "publish"], help="default: all of them")
 parser.add_argument("names", nargs="*", help="only these workloads or sweeps")

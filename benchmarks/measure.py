@@ -33,9 +33,29 @@ def watch(call):
     return seconds, max(resident("VmHWM") - before - sum(result.nbytes for result in results), 0)
 
 
+def load_compiler():
+    tf.function(lambda a: tf.exp(a @ a), jit_compile=True)(tf.ones([64, 64]))
+
+
+def measure_calls(call, least_seconds=3):
+    """After the first, it makes three calls and a second's worth, unless fewer take `least_seconds`."""
+    try:
+        first_seconds, _ = watch(call)
+    except (ImportError, tf_xopt.MemoryLimitError) as error:
+        return {"skipped": type(error).__name__}
+    later = []
+    while sum(each for each, _ in later) < (least_seconds if len(later) < 3 else 1) and len(later) < 300:
+        later.append(watch(call))
+    return {
+        "seconds": statistics.median(seconds for seconds, _ in later),
+        "first_seconds": first_seconds,
+        "bytes": max(growth for _, growth in later),
+    }
+
+
 def measure(name, engine, size=None, limit=None, autotune=False):
     """An empty result if the engine does not apply, or would not fit."""
-    tf.function(lambda a: tf.exp(a @ a), jit_compile=True)(tf.ones([64, 64]))  # loads the compiler
+    load_compiler()
     case = SWEEPS[name] if size else WORKLOADS[name]
     program = case.build(size) if size else case.build()
     arguments, is_compiled = program.args, getattr(case, "stock_jit", True)
@@ -61,19 +81,8 @@ def measure(name, engine, size=None, limit=None, autotune=False):
         function, arguments = PEERS[name][engine], tf.nest.map_structure(np.asarray, arguments)
     if function is None:
         return {}
-    try:
-        first_seconds, _ = watch(lambda: function(*arguments))
-    except (ImportError, tf_xopt.MemoryLimitError) as error:
-        return {"skipped": type(error).__name__}
-    later = []
-    while sum(seconds for seconds, _ in later) < (3 if len(later) < 3 else 1) and len(later) < 300:
-        later.append(watch(lambda: function(*arguments)))
-    result = {
-        "seconds": statistics.median(seconds for seconds, _ in later),
-        "first_seconds": first_seconds,
-        "bytes": max(growth for _, growth in later),
-    }
-    if engine == "tf_xopt":
+    result = measure_calls(lambda: function(*arguments))
+    if engine == "tf_xopt" and "seconds" in result:
         result["predicted_bytes"] = function.explain(*arguments).peak_bytes_after
     return result
 

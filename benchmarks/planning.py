@@ -38,8 +38,7 @@ def all_pairs():
     return fn, [tf.TensorSpec([4000, 3])] * 49, "16MB"
 
 
-def _training_step(block):
-    model = keras.Sequential([keras.Input((512,)), *(layer for _ in range(6) for layer in block())])
+def _training_step(model):
     optimizer = keras.optimizers.Adam()
     optimizer.build(model.trainable_variables)
 
@@ -51,18 +50,30 @@ def _training_step(block):
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
-    return step, [tf.TensorSpec([8192, 512]), tf.TensorSpec([8192], tf.int32)], "100KB"
+    return step
+
+
+def _refused_step(block):
+    model = keras.Sequential([keras.Input((512,)), *(layer for _ in range(6) for layer in block())])
+    return _training_step(model), [tf.TensorSpec([8192, 512]), tf.TensorSpec([8192], tf.int32)], "100KB"
 
 
 def dense_step():
-    return _training_step(lambda: [keras.layers.Dense(512, "relu")])
+    return _refused_step(lambda: [keras.layers.Dense(512, "relu")])
 
 
 def batch_norm_step():
-    return _training_step(lambda: [keras.layers.Dense(512), keras.layers.BatchNormalization()])
+    return _refused_step(lambda: [keras.layers.Dense(512), keras.layers.BatchNormalization()])
 
 
-GRAPHS = {f.__name__: f for f in (stencil, kernel_chain, all_pairs, dense_step, batch_norm_step)}
+def resnet50_step():
+    step = _training_step(keras.applications.ResNet50(weights=None, classifier_activation=None))
+    return step, [tf.TensorSpec([16, 224, 224, 3]), tf.TensorSpec([16], tf.int32)], "700MB"
+
+
+GRAPHS = {
+    f.__name__: f for f in (stencil, kernel_chain, all_pairs, dense_step, batch_norm_step, resnet50_step)
+}
 
 
 def measure(name):
@@ -73,15 +84,18 @@ def measure(name):
     traced = time.perf_counter()
     try:
         report = wrapped.explain(*specs)
-        loops = sum("loop" in entry for entry in json.loads(report.to_json())["entries"])
-        outcome = f"{loops:,} loop{'s' * (loops != 1)}"
     except tf_xopt.MemoryLimitError:
-        outcome = "refused"
+        report = None
+    planned, outcome = time.perf_counter(), "refused"
+    if report:
+        loops = sum("loop" in entry for entry in json.loads(report.to_json())["entries"])
+        arithmetic = report.flops_after / report.flops_before
+        outcome = f"{loops:,} loop{'s' * (loops != 1)}, {arithmetic:.2f} × the arithmetic"
     return {
         "ops": len(concrete.graph.get_operations()),
         "outcome": outcome,
         "tracing_seconds": traced - start,
-        "seconds": time.perf_counter() - traced,
+        "seconds": planned - traced,
     }
 
 

@@ -1,4 +1,4 @@
-"""Writes the recorded results into the manual, as tables and a plot."""
+"""Writes the recorded results into the manual, as tables and plots."""
 
 import json
 import re
@@ -74,6 +74,20 @@ def planning_table():
     return table(["Graph", "Ops", "Outcome", "Tracing, s", "Planning, s"], rows)
 
 
+def curves_table():
+    def way(case):
+        detail = f" within {megabytes(case['limit'])} MB" if "limit" in case else ""
+        return case["engine"] + detail + (f", {case['size']} at a time" if "size" in case else "")
+
+    def figures(r):
+        if "seconds" not in r:
+            return [r["skipped"], "", ""]
+        return [megabytes(r["bytes"]), f"{r['seconds']:.1f}", f"{r['pooled_seconds']:.1f}"]
+
+    rows = [[f"`{r['case']['name']}`", way(r["case"]), *figures(r)] for r in load("curves")]
+    return table(["Network", "Way", "MB", "Seconds", "Seconds with oneDNN"], rows)
+
+
 def tuning_text():
     path = RESULTS / "tuning.txt"
     return f"```\n{path.read_text()}```" if path.exists() else ""
@@ -104,12 +118,28 @@ def plot_sweeps():
     figure.savefig(DOCS / "sweeps.png", dpi=80)
 
 
+def plot_curves():
+    import matplotlib.pyplot as plt
+
+    groups = by_name("curves")
+    figure, [panels] = plt.subplots(1, len(groups), figsize=(9, 3.4), layout="constrained", squeeze=False)
+    for panel, (name, records) in zip(panels, groups.items()):
+        for engine in dict.fromkeys(record["case"]["engine"] for record in records):
+            own = [r for r in records if r["case"]["engine"] == engine and "seconds" in r]
+            points = sorted((r["bytes"] / 1e6, r["pooled_seconds"]) for r in own)
+            panel.semilogx(*zip(*points), "o-", label=engine)
+        panel.set(title=name, xlabel="MB", ylabel="seconds with oneDNN", ylim=0)
+    panels[0].legend(fontsize="small")
+    figure.savefig(DOCS / "curves.png", dpi=80)
+
+
 def update_manual():
     """Each table replaces what stands between its markers."""
     texts = {
         "speed": speed_table(),
         "memory": memory_table(),
         "planning": planning_table(),
+        "curves": curves_table(),
         "tuning": tuning_text(),
     }
     for name, text in texts.items():
@@ -118,3 +148,5 @@ def update_manual():
             page.write_text(re.sub(marked, rf"\g<1>{text}\n\2", page.read_text(), flags=re.DOTALL))
     if load("sweeps"):
         plot_sweeps()
+    if load("curves"):
+        plot_curves()

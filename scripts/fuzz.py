@@ -26,12 +26,13 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.envir
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import tensorflow as tf
-from generator.verdict import Verdict, back_end, judge
+from generator.verdict import FIRST_NETWORK, Verdict, back_end, judge
 
 import tf_xopt
 
 PROGRAMS_PER_WORKER = 200  # TensorFlow keeps what it has compiled
 HUNG_SECONDS = 300
+PATIENCE, PATIENCE_FOR_NETWORKS = 6, 40
 
 
 def serve(connection, cpu_seconds):
@@ -122,7 +123,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first program's number")
     parser.add_argument("--count", type=int, default=1000, help="how many programs to run")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at a time")
-    parser.add_argument("--patience", type=float, default=6, help="CPU seconds for one program; 0 for any")
+    parser.add_argument("--patience", type=float, help="CPU seconds for one program; 0 for any")
     parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="run and print only these")
     arguments = parser.parse_args()
     if arguments.first < 0 or min(arguments.show or [0]) < 0 or arguments.count < 1 or arguments.jobs < 1:
@@ -134,11 +135,12 @@ def main():
     gc.set_threshold(50_000)
     print(f"Testing {Path(tf_xopt.__file__).parent} on TensorFlow {tf.__version__}", flush=True)
     numbers = arguments.show or range(arguments.first, arguments.first + arguments.count)
+    patience = 0 if arguments.show else arguments.patience
+    if patience is None:
+        patience = PATIENCE if numbers[0] < FIRST_NETWORK else PATIENCE_FOR_NETWORKS
     results = []
     try:
-        for verdict, seconds in verdicts(
-            numbers, arguments.jobs, 0 if arguments.show else arguments.patience
-        ):
+        for verdict, seconds in verdicts(numbers, arguments.jobs, patience):
             results.append((verdict, seconds))
             if verdict.fault or arguments.show:
                 print(f"\n{verdict}\n", flush=True)
