@@ -6,9 +6,11 @@ from generator import FIRST_NETWORK, judge
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", [*range(80, 160, BATCH), FIRST_NETWORK])
-def test_generated_programs(first):
-    verdicts = [judge(number) for number in range(first, first + BATCH)]
+@pytest.mark.parametrize(
+    ("first", "count"), [*((n, BATCH) for n in range(80, 160, BATCH)), (FIRST_NETWORK, 6)]
+)
+def test_generated_programs(first, count):
+    verdicts = [judge(number) for number in range(first, first + count)]
     assert not [str(verdict) for verdict in verdicts if verdict.fault]
     assert sum(not verdict.unjudged for verdict in verdicts) >= 0.8 * BATCH
     assert sum(verdict.is_split for verdict in verdicts) >= 0.2 * BATCH

@@ -12,9 +12,12 @@ traits.GIVEN.declare([PARAMETER, EXTENTS, *PLACEHOLDERS, "Const", "ReadVariableO
 traits.ALIAS.declare("EnsureShape IdentityN CheckNumerics XlaOptimizationBarrier")
 traits.BARRIER.declare("XlaOptimizationBarrier")
 traits.UPDATE.declare("XlaDynamicUpdateSlice TensorListSetItem TensorListPushBack TensorListPopBack")
+traits.UPDATE.declare("TensorScatterAdd")
 traits.COPIES_LIST.declare("TensorListFromTensor TensorListStack TensorListConcatV2 TensorListSplit AddN")
 traits.LOOP.declare(WHILE_OPS)
 traits.WRITES_VARIABLE.declare("AssignVariableOp")
+traits.ADDS_TO_VARIABLE.declare("AssignAddVariableOp AssignSubVariableOp")
+traits.CHANGES_VARIABLE.declare(traits.ADDS_TO_VARIABLE | traits.WRITES_VARIABLE)
 traits.READS_SHAPE.declare("Shape ShapeN Size Rank")
 traits.STEERS_GRADIENT.declare("IdentityN")
 traits.DATA_OPERANDS.update(

@@ -30,11 +30,8 @@ BARRIER = Trait()  # an alias that nothing is fused through
 UPDATE = Trait()  # its first result is its first operand, changed in place
 LOOP = Trait()  # each result takes over the buffer of the operand at its position
 WRITES_VARIABLE = Trait()  # its second operand becomes a variable's buffer
-# Its second operand is added to a variable, or taken from it, in place.
-ADDS_TO_VARIABLE = Trait(["AssignAddVariableOp", "AssignSubVariableOp"])
-CHANGES_VARIABLE = Trait(
-    [*ADDS_TO_VARIABLE, "AssignVariableOp"]
-)  # its first operand is the variable's handle
+ADDS_TO_VARIABLE = Trait()  # its second operand is added to a variable, or taken from it, in place
+CHANGES_VARIABLE = Trait()  # its first operand is the variable's handle
 
 # Arithmetic.
 MATRIX_KERNEL = Trait()  # not a contraction, but it runs in a library's kernel that is built on one

@@ -80,9 +80,12 @@ def test_stateless_dropout_has_the_same_bits_in_tiles(columns, jit):
     assert rewritten.peak < 203 * 151  # not even the mask is stored
 
 
-def test_stateful_dropout_is_kept_as_a_mask(jit):
+@pytest.mark.parametrize(("jit", "seed"), [(True, None), (False, None), (False, 7)])
+def test_both_passes_see_one_mask_of_a_stateful_dropout(jit, seed):
+    """A draw with a sequence of its own stays whole if it can, and only its mask is kept."""
+
     def loss(x, y, v):
-        return tf.math.log(tf.reduce_sum(tf.nn.dropout(kernel(x, y), 0.3) @ v))
+        return tf.math.log(tf.reduce_sum(tf.nn.dropout(kernel(x, y), 0.3, seed=seed) @ v))
 
     v = tf.abs(V)
     rewritten = plan(
@@ -91,9 +94,8 @@ def test_stateful_dropout_is_kept_as_a_mask(jit):
     assert rewritten.loops
     # The loss is the log of something linear in v, which makes this 1 only if both passes saw one mask.
     np.testing.assert_allclose(tf.reduce_sum(rewritten.function(X, Y, v)[1][2] * v), 1, rtol=1e-5)
-    assert any(
-        "bool[203,151]" in m and "smallest form" in m for m in rewritten.messages("split", "left_alone")
-    )
+    left_alone = rewritten.messages("split", "left_alone")
+    assert any("bool[203,151]" in m and "smallest form" in m for m in left_alone) == bool(seed)
 
 
 def test_sparse_gradients_of_a_gather(jit):

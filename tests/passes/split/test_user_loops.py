@@ -63,7 +63,7 @@ def test_a_loop_may_stop_anywhere_below_its_bound(jit):
     stock = tf.function(fn, jit_compile=jit, autograph=False)
     for trips in (0, 1, 6, 7, 8, 14, 100, 101, 200):
         args = (*arguments(), tf.constant(float(trips)))
-        assert_close(rewritten.function(*args), stock(*args), 1e-5)
+        assert_close(rewritten.function(*args), stock(*args), 1e-5, lambda args=args: fn(*args), jit)
 
 
 def test_segments_nest_under_a_low_limit(jit, only_segments):

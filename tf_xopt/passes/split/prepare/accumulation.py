@@ -14,9 +14,7 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.same_bits.meetings import tags_of
-from tf_xopt.rules import rule_for, traits
-
-traits.UPDATE.declare("TensorScatterAdd")
+from tf_xopt.rules import rule_for
 
 # Of the budget: the least that a sum's parts take together, and the most that one takes, if it is rewritten.
 _NOTABLE, _STORABLE = 1 / 8, 1 / 2
