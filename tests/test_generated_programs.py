@@ -12,5 +12,5 @@ BATCH = 20
 def test_generated_programs(first, count):
     verdicts = [judge(number) for number in range(first, first + count)]
     assert not [str(verdict) for verdict in verdicts if verdict.fault]
-    assert sum(not verdict.unjudged for verdict in verdicts) >= 0.8 * BATCH
-    assert sum(verdict.is_split for verdict in verdicts) >= 0.2 * BATCH
+    assert sum(not verdict.unjudged for verdict in verdicts) >= 0.8 * count
+    assert sum(verdict.is_split for verdict in verdicts) >= 0.2 * count
