@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from tf_xopt.graph.ir import CALL_OPS, Value
-from tf_xopt.passes.split.notes import why_in_loop, why_whole
+from tf_xopt.passes.split.notes import why_whole
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role
 from tf_xopt.passes.split.plan.pricing import Pricer
 from tf_xopt.passes.split.plan.recipes import why_stored
 from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.passes.split.prepare.user_loops import why_in_loop
 from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.sizes import format_size
 

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 from tf_xopt.graph.extents import planned
-from tf_xopt.graph.ir import Graph, Node, Value
-from tf_xopt.graph.loops import is_users_loop
+from tf_xopt.graph.ir import Node
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, values_of
 from tf_xopt.passes.split.plan.timing import fused_values
-from tf_xopt.passes.split.prepare.user_loops import loop_notes, why_loop_stays
+from tf_xopt.passes.split.prepare.user_loops import loop_notes
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.rules import traits
@@ -39,17 +38,6 @@ def describe(plan: Plan, depth: int = 0) -> Iterator[Note]:
             yield from describe(step.inner, depth + 1) if step.inner else ()
         elif isinstance(step, Compute):
             yield from (note for nested in step.nested for note in describe(nested, depth))
-
-
-def users_loop_of(graph: Graph, value: Value) -> Node | None:
-    """The user's loop that makes or reads a value, if one does."""
-    return next(filter(is_users_loop, (value.node, *graph.consumers[value])), None)
-
-
-def why_in_loop(graph: Graph, value: Value) -> str | None:
-    """What keeps a value whole, if that is a user's loop. It builds graphs to find out."""
-    loop = users_loop_of(graph, value)
-    return why_loop_stays(graph, loop) if loop else None
 
 
 def why_whole(blocker: Node | None) -> str:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 
 from tf_xopt.graph.extents import Size
-from tf_xopt.graph.ir import Node, Value
+from tf_xopt.graph.ir import INTERNAL, Node, Value
 from tf_xopt.passes.split.plan.plan import Loop, Plan
 from tf_xopt.passes.split.plan.pricing import seconds
 from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.passes.split.tasks import Request
 from tf_xopt.rules import traits
+from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.rules.regions import LOOP, Window
 from tf_xopt.sizes import format_size
 
@@ -70,7 +71,8 @@ def _loop(loop: Loop, depth: int) -> Iterator[str]:
 
 
 def _name(node: Node) -> str:
-    return f"{'input' if node.op in traits.GIVEN else node.op} {node.origin.name!r}"
+    op = node.origin.op if node.op.startswith(INTERNAL) and node.op != ONCE else node.op
+    return f"{'input' if op in traits.GIVEN else op} {node.origin.name!r}"
 
 
 def _window(window: Window | None, units: Size, index: str) -> str:

@@ -10,9 +10,9 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.schedule import arranged
-from tf_xopt.passes.split.notes import users_loop_of, why_in_loop
 from tf_xopt.passes.split.plan.grouping import smallest_form
 from tf_xopt.passes.split.plan.recipes import why_stored
+from tf_xopt.passes.split.prepare.user_loops import users_loop_of, why_in_loop
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.rules import traits
 from tf_xopt.sizes import format_size

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tf_xopt.backends import Backend
-from tf_xopt.graph.ir import Graph, Node
+from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.stacks import tapes_into
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.prepare.user_loops.batch_rule import BATCHED
@@ -40,8 +41,15 @@ def loop_notes(graph: Graph) -> Iterator[Note]:
     return (Note(Entry.REWRITTEN, summary, node.origin) for node, summary in segments_among(loops))
 
 
-def why_loop_stays(graph: Graph, loop: Node) -> str | None:
-    """What keeps a user's loop from being cut, in time and along the batch. None if nothing does."""
+def users_loop_of(graph: Graph, value: Value) -> Node | None:
+    """The user's loop that makes or reads a value, if one does."""
+    return next(filter(is_users_loop, (value.node, *graph.consumers[value])), None)
+
+
+def why_in_loop(graph: Graph, value: Value) -> str | None:
+    """What keeps a value's loop from being cut in time and along the batch. It builds graphs to find out."""
+    if (loop := users_loop_of(graph, value)) is None:
+        return None
     tapes = [tape for node in graph.nodes for tape in tapes_into(graph, node) if loop in tape[:2]]
     in_time = next(filter(None, (why_unsegmented(graph, tape) for tape in tapes)), None)
     in_batch = next(
