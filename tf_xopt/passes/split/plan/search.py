@@ -52,6 +52,7 @@ _ROOMY = 1 / 8
 # that checkpoints are tried before them.
 _CHEAP, _DEAR = 1.15, 2
 _SQUEEZED = 1.25  # loops that are this much slower than with the whole budget would gain from more room
+_MANY_NODES = 3000  # in a larger graph, each cap takes a second or more
 _SMALL_DRAW = 1 / 256  # of the budget
 _WORTHWHILE = 0.95  # the share of the best time that another plan must be under, as estimates are rough
 
@@ -181,6 +182,7 @@ class _Search:
         self._closest: Plan | None = None  # of the others
         self._at_ease: Outline | None = None  # one that fits, with its loops about as fast as they can be
         self._crowded: list[Outline] = []  # that store much, and have not been tried with checkpoints
+        self._too_dear: set[float] = set()  # the least times of those whose checkpoints were not cheap
 
     def run(self) -> Plan:
         planner, graph = self._planner, self._graph
@@ -190,6 +192,8 @@ class _Search:
             forms = loop_forms(graph, cap, planner.backend)
             others = [self._attempt(form, cap) for form in forms if not self._is_cheap]
             if self._best and (plan is None or self._is_roomy(plan) or planner.is_probe or self._is_cheap):
+                break
+            if len(graph.nodes) > _MANY_NODES and self._settles_for_checkpoints():
                 break
             patience -= self._closest is closest and not (plan and plan.fits)
             # A form without a plan may get its loops under a lower cap.
@@ -237,6 +241,16 @@ class _Search:
                 self._crowded.append(outline)
         self._consider(plan)
         return plan
+
+    def _settles_for_checkpoints(self) -> bool:
+        """Whether they add so little to the latest outline that lower caps are not worth their planning."""
+        if not self._crowded or (latest := self._crowded[-1]).least_seconds in self._too_dear:
+            return False
+        if plan := latest.checkpointed(min(_CHEAP * latest.least_seconds, self._to_beat)):
+            self._consider(plan)
+            self._crowded = []
+        self._too_dear.add(latest.least_seconds)
+        return plan is not None
 
     def _try_checkpoints(self) -> None:
         # Two caps can come to the same loops.
