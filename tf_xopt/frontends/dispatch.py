@@ -20,7 +20,7 @@ from tf_xopt.frontends import run_time
 from tf_xopt.frontends.buckets import Buckets
 from tf_xopt.frontends.shape_arguments import could_decide, shape_arguments
 from tf_xopt.graph.importer import Argument
-from tf_xopt.graph.ir import without_collection
+from tf_xopt.graph.ir import Graph, without_collection
 from tf_xopt.options import enabled_passes, overlay
 from tf_xopt.passes.partition import without_outside_checks
 from tf_xopt.passes.sparse.lowering import LOOKUP_OPS
@@ -77,6 +77,7 @@ class Dispatcher:
         placeholders = concrete.graph.inputs
         self._unsized = [i for i, t in enumerate(placeholders) if _is_unsized(t)]
         self._deciding: list[int] | None = None
+        self._imported: Graph | None = None  # the graph for any inputs, until it is planned
         self._programs: dict[Hashable, Program] = {}
         self._generators: dict[Hashable, Generators] = {}
         self._lock = threading.RLock()
@@ -162,8 +163,11 @@ class Dispatcher:
 
     def _deciding_positions(self, inputs: Sequence[Tensor]) -> list[int]:
         if self._deciding is None:
-            integers = self._takes_small_integers
-            found = shape_arguments(self._source.graph(self._arguments(inputs, {}))) if integers else []
+            found = []
+            if self._takes_small_integers:
+                with without_collection():
+                    found = shape_arguments(graph := self._source.graph(self._arguments(inputs, {})))
+                self._imported = None if found or self._unsized else graph
             self._deciding = [i for i in found if not self._buckets or i not in self._buckets.row_splits]
         return self._deciding
 
@@ -188,7 +192,8 @@ class Dispatcher:
     def _plan(self, inputs: Sequence[Tensor], contents: dict[int, np.ndarray]) -> Program:
         options = overlay(Options(device=devices.current_device()), self._options)
         arguments = self._arguments(inputs, contents)
-        program = Program(self._source, arguments, self._source.graph(arguments), options)
+        graph, self._imported = self._imported or self._source.graph(arguments), None
+        program = Program(self._source, arguments, graph, options)
         if program.outcome.is_worth_running:
             has_rewritten.set()
         return program
