@@ -66,13 +66,18 @@ def batch_norm_step():
     return _refused_step(lambda: [keras.layers.Dense(512), keras.layers.BatchNormalization()])
 
 
-def resnet50_step():
+def resnet50_step(limit="700MB"):
     step = _training_step(keras.applications.ResNet50(weights=None, classifier_activation=None))
-    return step, [tf.TensorSpec([16, 224, 224, 3]), tf.TensorSpec([16], tf.int32)], "700MB"
+    return step, [tf.TensorSpec([16, 224, 224, 3]), tf.TensorSpec([16], tf.int32)], limit
+
+
+def resnet50_refused():
+    return resnet50_step("10MB")
 
 
 GRAPHS = {
-    f.__name__: f for f in (stencil, kernel_chain, all_pairs, dense_step, batch_norm_step, resnet50_step)
+    f.__name__: f
+    for f in (stencil, kernel_chain, all_pairs, dense_step, batch_norm_step, resnet50_step, resnet50_refused)
 }
 
 

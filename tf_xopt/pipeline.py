@@ -22,6 +22,7 @@ from tf_xopt.passes import PIPELINE, Pass, bind_sizes, partition
 from tf_xopt.passes.context import Context, Note, Tuner
 from tf_xopt.passes.same_bits.marking import marked, unmarked
 from tf_xopt.passes.same_bits.verifier import verify_same_bits
+from tf_xopt.passes.split.plan.large_search import MANY_NODES
 from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.pricing import seconds
 from tf_xopt.passes.split.plan.smallest_limit import Need, smallest_limit
@@ -225,11 +226,13 @@ def _smallest_run(start: _Run, context: Context) -> tuple[int, _Run] | None:
         run = _run_passes(start, _FOR_ONE_LIMIT, replace(context, limit=limit, tuner=None, is_probe=True))
         if not run.is_cut_short and (leanest is None or run.needed < leanest.needed):
             leanest = run
-        return Need(run.needed, is_emitted=not run.is_cut_short)
+        next_limit = run.plan.price.next_budget / run.backend.usable(1) if run.plan else 0
+        return Need(run.needed, not run.is_cut_short, next_limit)
 
     nodes = [node for graph in start.graph.walk() for node in graph.nodes]
     largest = max(value.nbytes for node in nodes for value in node.outputs)
-    limit = smallest_limit(min(largest / 64, 10**6), len(nodes), plan_for)
+    lowest = largest / 2 if len(start.graph.nodes) > MANY_NODES else min(largest / 64, 10**6)
+    limit = smallest_limit(lowest, len(nodes), plan_for)
     return (limit, leanest) if limit and leanest else None
 
 

@@ -7,6 +7,10 @@ import pytest
 import tensorflow as tf
 from harness import check, integers, normal, plan, with_gradients
 
+import tf_xopt
+from tf_xopt import pipeline
+from tf_xopt.passes.split.plan import planner
+
 ROWS, WIDTH = 512, 64
 TENSOR = 4 * ROWS * WIDTH
 
@@ -203,3 +207,24 @@ def test_the_gradient_of_a_weight_that_many_steps_use_is_added_up_as_it_comes(ji
     )
     assert rewritten.peak < 8 * one < rewritten.report["peak_bytes_before"] / 2
     assert rewritten.flops < 1.1 * rewritten.report["flops_before"]
+
+
+@pytest.fixture
+def every_graph_is_large(monkeypatch):
+    for module in (pipeline, planner):
+        monkeypatch.setattr(module, "MANY_NODES", 100)
+
+
+def test_the_shorter_search_of_a_large_graph_finds_checkpoints(every_graph_is_large, jit):
+    assert has_checkpoints(check(*network(10), memory_limit=tight(jit), jit_compile=jit))
+
+
+@pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
+def test_a_large_graph_names_one_smallest_limit_that_works(every_graph_is_large):
+    named = set()
+    for limit in (1000, 3000):
+        with pytest.raises(tf_xopt.MemoryLimitError) as refusal:
+            plan(*network(10), memory_limit=limit)
+        named.add(refusal.value.smallest_limit)
+    [smallest] = named
+    assert check(*network(10), memory_limit=smallest).peak <= smallest < tight(True)

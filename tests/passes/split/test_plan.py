@@ -23,7 +23,7 @@ from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.passes import split
 from tf_xopt.passes.split.emit import Emitter
 from tf_xopt.passes.split.plan.plan import Loop
-from tf_xopt.passes.split.plan.search import Planner
+from tf_xopt.passes.split.plan.planner import Planner
 from tf_xopt.pipeline import Outcome
 
 XLA = backend_for("cpu", True)

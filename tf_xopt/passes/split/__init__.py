@@ -12,7 +12,7 @@ from tf_xopt.passes.same_bits.marking import without_idle_tags
 from tf_xopt.passes.same_bits.meetings import is_marked
 from tf_xopt.passes.split import notes, tuning, verify
 from tf_xopt.passes.split.emit import Emitter
-from tf_xopt.passes.split.plan.search import Planner
+from tf_xopt.passes.split.plan.planner import Planner
 
 _MOST_REPLANS = 3
 _MARGIN = 0.97

@@ -14,8 +14,8 @@ from tf_xopt.passes.context import Candidate, Context, Note
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.split.emit import Emitter
 from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Step
+from tf_xopt.passes.split.plan.planner import Effort, Planner
 from tf_xopt.passes.split.plan.pricing import priced
-from tf_xopt.passes.split.plan.search import Effort, Planner
 from tf_xopt.passes.split.plan.timing import LoopModel, fused_values
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.proto.tuning_pb2 import Measurement

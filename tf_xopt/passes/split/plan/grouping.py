@@ -117,11 +117,15 @@ class Grouper:
         return grouping
 
     def seconds(self, node: Node) -> float:
-        """A rough time for the whole op."""
         if node not in self._seconds:
-            written = self._backend.profile.cached_byte * sum(value.nbytes for value in node.outputs)
-            self._seconds[node] = self._backend.arithmetic_seconds(node) + written
+            self._seconds[node] = rough_seconds(node, self._backend)
         return self._seconds[node]
+
+
+def rough_seconds(node: Node, backend: Backend) -> float:
+    """For the whole op."""
+    written = backend.profile.cached_byte * sum(value.nbytes for value in node.outputs)
+    return backend.arithmetic_seconds(node) + written
 
 
 class _Growth:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tf_xopt.passes.split.plan.checkpoints import with_checkpoints
 from tf_xopt.passes.split.plan.dataflow import Dataflow
+from tf_xopt.passes.split.plan.grouping import rough_seconds
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Step, nested_plans
 from tf_xopt.passes.split.plan.pricing import Pricer, priced, seconds, step_seconds
 from tf_xopt.passes.split.plan.recipes import Choice
@@ -16,7 +17,7 @@ from tf_xopt.passes.split.plan.sizing import Sizer
 from tf_xopt.passes.split.plan.timing import fused_values
 
 if TYPE_CHECKING:
-    from tf_xopt.passes.split.plan.search import Planner
+    from tf_xopt.passes.split.plan.planner import Planner
 
 # The shares of its room that a loop is given, one after another, while the whole plan does not fit.
 _SHARES_OF_ROOM = (1, 0.9, 0.5, 0.2)
@@ -27,6 +28,7 @@ _SHARES_OF_SPARE = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.7, 0.9)
 _MOST_SHARES = (0.9, 1 / 2, 1 / 8)
 _NEARLY = 1.1
 _MOST_TARGETS = 4
+_MANY_LOOPS = 16
 _CRAMPED = 2 / 3
 
 
@@ -64,10 +66,24 @@ class Outline:
     def _bare_flow(self) -> Dataflow:
         return Dataflow(self.plan, self.plan.steps, self.pricer, counts_runners=False)
 
+    @cached_property
+    def repetition(self) -> float:
+        """Roughly the work of the loops, in multiples of the graph's. It takes no sizing to find."""
+        once = sum(rough_seconds(node, self.plan.backend) for node in self.plan.graph.nodes)
+        return sum(group.seconds for group in self.choice.groups) / once
+
+    @property
+    def least_budget(self) -> int:
+        """With or without checkpoints, if the loops took no memory."""
+        return min(self.pricer.peak_outside_loops, self._bare_flow.least_budget)
+
     @property
     def is_cramped(self) -> bool:
         """Whether one op leaves so little of the budget that few checkpoints can be kept."""
         return self._bare_flow.least_budget > _CRAMPED * self.plan.budget
+
+    def given_up(self) -> Plan:
+        return replace(self.plan, price=self.pricer.lower_bound()._replace(is_given_up=True))
 
     def tiled(self, least_spare: float) -> Plan:
         """Each step runs once, in the room that the others leave it.
@@ -78,7 +94,7 @@ class Outline:
         if pricer.peak_outside_loops > budget:
             return replace(self.plan, price=pricer.lower_bound())
         if pricer.peak_outside_loops > budget - least_spare and pricer.sketch.runners:
-            return replace(self.plan, price=pricer.lower_bound()._replace(is_given_up=True))
+            return self.given_up()
         closest: Plan | None = None
         for share in _SHARES_OF_ROOM:
             is_retry = closest is not None
@@ -113,12 +129,20 @@ class Outline:
         if bare.least_budget > plan.budget:
             return None
         spare = {id(stage.step): plan.budget - bare.reserve - bare.need(stage) for stage in bare.stages}
+        # Sizing many loops takes long, and is in vain if too much would be left with no loops at all.
+        if len(runners) > _MANY_LOOPS and not with_checkpoints(
+            bare, plan.budget, most_seconds - self.least_seconds
+        ):
+            return None
+        spares = sorted((spare[id(plan.steps[position])], position) for position in runners)
         best, tried = None, []
         for most in _MOST_SHARES if runners else _MOST_SHARES[:1]:
             steps = list(plan.steps)
-            for position in runners:
-                steps[position] = self._modest(position, spare[id(plan.steps[position])], most)
-            if steps in tried or any(nested.is_hopeless for step in steps for nested in nested_plans(step)):
+            for room, position in spares:  # the hardest first
+                step = steps[position] = self._modest(position, room, most)
+                if sum(self.pricer.footprint(step)) > room or any(p.is_hopeless for p in nested_plans(step)):
+                    return best
+            if steps in tried:
                 continue
             tried.append(steps)
             flow = Dataflow(plan, steps, self.pricer) if runners else bare

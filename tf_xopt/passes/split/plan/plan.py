@@ -50,6 +50,7 @@ class Price(NamedTuple):
     tensor_sizes: frozenset[int] = frozenset()  # of what it allocates, which decide the allocator's waste
     tensors_at_peak: tuple[int, ...] = ()  # the sizes of the stored tensors that are live at the peak
     loop_at_peak: int = 0  # the working memory of the generated loop that runs then, if one does
+    next_budget: int = 0  # for a large graph that does not fit, a guess at a budget that it would
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Need(NamedTuple):
 
     limit: float  # the limit that the plan calls for, which may be above or below the one it was made for
     is_emitted: bool  # if so, that limit is the final graph's and is sure to work. If not, it is a guess
+    next_limit: float = 0  # the planner's own guess at one that works, if it has one
 
 
 def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) -> int | None:
@@ -40,7 +41,7 @@ def smallest_limit(start: float, nodes: int, plan_for: Callable[[int], Need]) ->
         if works > limit:
             fails = limit
         if works == math.inf:
-            guess = _ROOM_FOR_LOOPS * max(need.limit, limit)
+            guess = need.next_limit or _ROOM_FOR_LOOPS * max(need.limit, limit)
             continue
         if not fails:  # nothing was hard yet, so these tries are cheap and do not count
             guess = works / 16

@@ -1,0 +1,157 @@
+"""Plans a graph and those nested in it, and makes the outline for each cap that the search tries.
+
+Branches, a user's loops and the trips of generated loops are planned by the same search, each with the room
+that the graph around it leaves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from tf_xopt.backends import Backend
+from tf_xopt.graph.extents import Size
+from tf_xopt.graph.ir import Graph, Node
+from tf_xopt.passes.split.plan.consistency import choose_consistently
+from tf_xopt.passes.split.plan.large_search import MANY_NODES, LargeSearch
+from tf_xopt.passes.split.plan.outline import Outline
+from tf_xopt.passes.split.plan.plan import Plan, Role
+from tf_xopt.passes.split.plan.pricing import seconds
+from tf_xopt.passes.split.plan.recipes import Choice, Limits
+from tf_xopt.passes.split.plan.search import CHEAP, Search
+from tf_xopt.passes.split.plan.sizing import Sizer
+from tf_xopt.passes.split.plan.steps import steps_of
+from tf_xopt.passes.split.plan.timing import LoopModel
+from tf_xopt.passes.split.prepare.accumulation import with_accumulation
+from tf_xopt.passes.split.prepare.cuttable import with_cuttable_ops
+from tf_xopt.passes.split.prepare.draws import with_cuttable_draws
+from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
+from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
+from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.passes.split.prepare.user_loops import Form
+from tf_xopt.passes.split.tasks import Body
+from tf_xopt.rules import traits
+from tf_xopt.rules.random import STATEFUL
+
+_DEEPEST_NESTING = 3
+_SMALL_DRAW, _MANY_DRAWS = 1 / 256, 1 / 8  # of the budget
+
+
+@dataclass
+class Effort:
+    """Bounds the search, which would otherwise grow exponentially with nesting where nothing fits."""
+
+    # Counts down the nodes of the trips that were planned in vain, by a planner and all that derive from it.
+    # Below zero a trip gets one attempt, and once one loop has failed to fit, the rest are not nested.
+    nodes: int = 2000
+    trips: dict[Hashable, Plan] = field(default_factory=dict)  # that need not be planned again
+
+
+@dataclass(frozen=True)
+class Planner:
+    backend: Backend
+    threshold: float = math.inf  # a larger tensor is stored only if it cannot be cut
+    tile_ceiling: float = math.inf  # no tensor of a trip is larger
+    scheduler: str | None = "best"  # None if the schedule pass is off
+    merges_loops: bool = True
+    is_probe: bool = False  # whether any plan that fits will do
+    depth: int = 0  # how many generated loops are around the graph
+    effort: Effort = field(default_factory=Effort)
+
+    def plan(self, graph: Graph, budget: float, role: Role = Role.FUNCTION) -> Plan:
+        """The fastest plan that was found to fit, or else the one that comes closest."""
+        search = LargeSearch if len(graph.nodes) > MANY_NODES else Search
+        return search(self, graph, budget, role).run()
+
+    def tightened(self, plan: Plan, graph: Graph, budget: float) -> Plan:
+        """For a little less than the plan that `graph` got. Checkpoints adapt to that with no new search."""
+        if plan.has_checkpoints and not plan.is_reformed:
+            outline = self.outline(Form(graph, False), budget, plan.role, plan.cap, is_reformed=False)
+            if found := outline.checkpointed(CHEAP * seconds(plan)):
+                return found
+        return self.plan(graph, budget, plan.role)
+
+    def nested(self, node: Node, room: float) -> tuple[Plan, ...]:
+        return tuple(
+            replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
+            for graph in node.subgraphs
+        )
+
+    def sizer(self, body: Body, model: LoopModel) -> Sizer:
+        can_nest = self.depth + 1 < _DEEPEST_NESTING
+        return Sizer(
+            body,
+            model,
+            self.backend,
+            self.tile_ceiling,
+            self.scheduler,
+            self._plan_trip if can_nest else None,
+        )
+
+    def _plan_trip(self, body: Body, tile: Size, is_first: bool, room: float, ceiling: float) -> Plan:
+        """Repeated blocks share one plan, whose ops have the names of the first."""
+        key = body.work, tile, is_first, room, ceiling, self.depth, self.backend
+        if key not in self.effort.trips:
+            trip = trip_graph(body, tile, self.backend.is_compiled, is_first)
+            self.effort.trips[key] = self.inside_loop(ceiling).plan(trip, room, Role.TRIP)
+        return self.effort.trips[key]
+
+    def inside_loop(self, ceiling: float) -> Planner:
+        return replace(self, threshold=ceiling, tile_ceiling=ceiling, depth=self.depth + 1)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.depth > 0 and self.effort.nodes < 0
+
+    def outline(self, form: Form, budget: float, role: Role, cap: float, is_reformed: bool) -> Outline:
+        choice = self._choose(form.graph, budget, cap)
+        left_whole = choice.left_whole(self._always_stored(cap))
+        plan = Plan(
+            choice.graph,
+            self.backend,
+            steps_of(choice),
+            role,
+            is_reformed,
+            budget,
+            cap,
+            left_whole=left_whole,
+        )
+        return Outline(plan, choice, self)
+
+    def _always_stored(self, cap: float) -> float:
+        """The size up to which a tensor is as fast whole as in tiles."""
+        return min(
+            cap, self.backend.profile.cache_size if self.depth else self.backend.profile.worth_splitting
+        )
+
+    def _choose(self, graph: Graph, budget: float, cap: float) -> Choice:
+        """The recipes and their loops, on the graph as it had to be prepared for them."""
+        graph = with_accumulation(graph, cap, budget, self.backend.is_compiled)
+        graph = with_cuttable_ops(graph, cap, budget, self.backend)
+        # A stateful draw can neither wait nor be repeated, so many that would each fit are in the way too.
+        if sum(node.output.nbytes for node in graph.nodes if node.op in STATEFUL) > _MANY_DRAWS * budget:
+            graph = with_cuttable_draws(
+                graph, min(cap, _SMALL_DRAW * budget), budget, self.backend.is_compiled
+            )
+        limits = Limits(
+            always_stored=self._always_stored(cap),
+            cap=cap,
+            tile_bytes=min(self.tile_ceiling, budget / 2),
+            counts_fused=self.threshold < math.inf,
+            budget=budget,
+        )
+        choice = choose_consistently(move_into_bodies(graph, cap), limits, self.backend, self.merges_loops)
+        for _ in range(2):  # a softmax in a loop's way is decomposed, and the next may then be in the way
+            blockers = {n for v, n in choice.blocked.items() if n.op in traits.COMPOSITE and v.nbytes > cap}
+            # Spelled out, it may let the loop cut an index that the large result has.
+            crowded = (body for body in choice.groups.values() if limits.is_crowded(body))
+            blockers.update(t.node for body in crowded for t in body.order if t.node.op in traits.COMPOSITE)
+            reducing = [s.node for group in choice.groups for s in group.sinks.values() if s.is_reducing]
+            decomposed = with_cuttable_statistics(
+                choice.graph, blockers, reducing, cap, self.backend.is_compiled
+            )
+            if decomposed is choice.graph:
+                break
+            choice = choose_consistently(decomposed, limits, self.backend, self.merges_loops)
+        return choice
