@@ -18,7 +18,8 @@ from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.same_bits.meetings import Meeting, Tag, meetings_in
 from tf_xopt.passes.split.plan import recipes
-from tf_xopt.passes.split.plan.grouping import Group, smallest_form
+from tf_xopt.passes.split.plan.group import Group
+from tf_xopt.passes.split.plan.grouping import smallest_form
 from tf_xopt.passes.split.plan.recipes import Choice, Limits
 from tf_xopt.passes.split.prepare.anchors import anchored
 from tf_xopt.passes.split.prepare.comparisons import cuttable_axes, pin

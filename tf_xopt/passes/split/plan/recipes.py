@@ -12,7 +12,8 @@ from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
-from tf_xopt.passes.split.plan.grouping import Group, Grouper, Grouping, smallest_form
+from tf_xopt.passes.split.plan.group import Group
+from tf_xopt.passes.split.plan.grouping import Grouper, Grouping, smallest_form
 from tf_xopt.passes.split.plan.plan import partial_bytes
 from tf_xopt.passes.split.plan.timing import LoopModel, fused_values, seconds_when_whole
 from tf_xopt.passes.split.prepare.comparisons import Pins

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tf_xopt.graph.ir import Node, post_order
-from tf_xopt.passes.split.plan.grouping import Group
+from tf_xopt.passes.split.plan.group import Group
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Step
 from tf_xopt.passes.split.plan.recipes import Choice
 
