@@ -174,3 +174,34 @@ def test_a_convolution_that_is_slow_in_a_loop_is_split_only_for_the_limit():
     for limit, is_split in (("8GB", False), ("60MB", True)):
         report = tf_xopt.function(step, memory_limit=limit, strict=True).explain(*specs)
         assert ("Backprop" in str(report).partition("cut axis")[2].partition("Left alone")[0]) == is_split
+
+
+@pytest.mark.parametrize(
+    ("equation", "is_copied"),
+    [("ijk,i->jk", True), ("k,ijk->ij", True), ("i,ijk->jk", False), ("ijk,k->ij", False)],
+)
+def test_a_product_with_a_vector_is_priced_with_the_copy_that_xla_makes(equation, is_copied):
+    operands = [normal(*[64] * len(term)) for term in equation.split("->")[0].split(",")]
+
+    def fn(a, b):
+        return tf.einsum(equation, a, b)
+
+    module = tf.function(fn, jit_compile=True).experimental_get_compiler_ir(*operands)("optimized_hlo")
+    assert ("transpose(" in module) or not is_copied
+    peak = tf_xopt.function(fn, disable_passes="all").explain(*operands).peak_bytes_before
+    assert (peak >= 4 * 64**3) == is_copied
+
+
+def test_many_library_calls_are_priced_with_the_holes_that_they_leave():
+    def peak(count):
+        def fn(image, gradient):
+            kernels = [
+                tf.compat.v1.nn.conv2d_backprop_filter(image, [n, 1, 8, 8], gradient, [1] * 4, "SAME")
+                for n in range(1, count + 1)
+            ]
+            return tf.add_n([tf.reduce_sum(kernel) for kernel in kernels])
+
+        specs = [tf.TensorSpec([8, 128, 128, 8])] * 2
+        return tf_xopt.function(fn, disable_passes="all").explain(*specs).peak_bytes_before
+
+    assert peak(8) - peak(7) > peak(7) - peak(6) + 2 * (4 * 8 * 128 * 128 * 8)

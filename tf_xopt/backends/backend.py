@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -185,6 +185,10 @@ class Backend(abc.ABC):
 
     def lowered_bytes(self, node: Node) -> int:
         """The largest tensor that lowering must add to the op in a trip."""
+        return 0
+
+    def hole_bytes(self, blocks: Iterable[int]) -> int:
+        """What the allocator keeps beyond the largest, when libraries take and return these one by one."""
         return 0
 
     def churn_bytes(self, size: float, trips: int) -> int:

@@ -65,8 +65,9 @@ class Executor(Backend):
         return int(min(trips, _MOST_HOLES) * size) if is_wasteful else 0
 
     def churn_ceiling(self, tile_bytes: float, trips: int, most_waste: float) -> float:
-        waste = self.churn_bytes(tile_bytes, trips)
-        return max(tile_bytes * most_waste / waste, _LEAST_CHURNED) if waste > most_waste else math.inf
+        """Smaller tiles mean more trips, so they leave as many holes as any loop can."""
+        is_too_much = self.churn_bytes(tile_bytes, trips) > most_waste
+        return max(most_waste / _MOST_HOLES, _LEAST_CHURNED) if is_too_much else math.inf
 
     @property
     def launch_seconds(self) -> float:

@@ -78,6 +78,27 @@ def sums_along_rows(node: Node, position: int) -> bool:
     return rule.reduced.isdisjoint(labels) or labels[-1] in rule.reduced
 
 
+def unfolded_transposes(node: Node) -> list[Value]:
+    """An Einsum's operands with their summed axes on the wrong side, and with several axes in one role.
+
+    Each is transposed and then reshaped, so the product cannot take the transpose in.
+    """
+    rule = rule_for(node)
+    assert rule is not None
+    found = []
+    for position, (value, term) in enumerate(zip(node.inputs, rule.operands) if node.op == "Einsum" else ()):
+        other = rule.operands[position - 1]
+        own = [
+            label
+            for label, n in zip(term, value.shape)
+            if n > 1 and (label in rule.reduced or label not in other)
+        ]
+        is_summed = [label in rule.reduced for label in own]
+        if len(own) > 2 and is_summed != sorted(is_summed, reverse=bool(position)):
+            found.append(value)
+    return found
+
+
 def copied_operands(node: Node) -> list[Value]:
     """A contraction's operands and result that must be rearranged around a batched matrix product."""
     rule = rule_for(node)

@@ -228,3 +228,13 @@ def test_a_large_graph_names_one_smallest_limit_that_works(every_graph_is_large)
         named.add(refusal.value.smallest_limit)
     [smallest] = named
     assert check(*network(10), memory_limit=smallest).peak <= smallest < tight(True)
+
+
+def test_tiles_on_the_executor_are_small_enough_for_the_allocator_s_waste():
+    def loss(table, ids):
+        logits = tf.einsum("btd,vd->btv", tf.tanh(tf.gather(table, ids)), table)
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(ids, logits))
+
+    specs = tf.TensorSpec([3001, 64]), tf.TensorSpec([37, 127], tf.int32)
+    rewritten = plan(with_gradients(loss), *specs, memory_limit="60MB", jit_compile=False)
+    assert rewritten.flops < 1.1 * rewritten.report["flops_before"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import heapq
+from collections.abc import Collection, Iterable, Sequence
 
 from tf_xopt.backends import barriers, layouts
 from tf_xopt.backends.backend import Lowering, Place, Views
@@ -17,12 +18,15 @@ from tf_xopt.backends.xla_cpu.products import with_fast_products
 from tf_xopt.backends.xla_cpu.selection import with_two_level_top_k
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
-from tf_xopt.rules.contractions import is_of_matrices, sums_along_rows
+from tf_xopt.rules.contractions import copied_operands, is_of_matrices, sums_along_rows, unfolded_transposes
 from tf_xopt.rules.neural import CONVOLUTIONS, KERNEL_GRADIENTS
 
 _PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
 # A larger tile that has two readers is stored, where a smaller one would be fused into both.
 _MOST_SHARED_BYTES, _UNFUSED_SLOWDOWN = 2**26, 1.2
+# Each thread's heap in glibc keeps the blocks below this size that it gets back. Where many ops take one,
+# a few stay resident: four in a ResNet50's step.
+_MAPPED_AFRESH, _MANY_BLOCKS, _HOLES = 2**25, 8, 3
 
 
 class XlaCpu(Xla):
@@ -30,6 +34,14 @@ class XlaCpu(Xla):
         found = super().views(nodes, outputs)
         found.update((node.output, node.inputs[:1]) for node in nodes if depthwise.FUSED in node.attrs)
         return found
+
+    def scratch_bytes(self, node: Node) -> int:
+        """A product of matrices has its copies among the library's bytes."""
+        is_with_vector = (
+            kind_of(node) is Kind.CONTRACTION and len(node.inputs) == 2 and not is_of_matrices(node)
+        )
+        copied = set(unfolded_transposes(node)) - set(copied_operands(node)) if is_with_vector else set()
+        return super().scratch_bytes(node) + sum(value.nbytes for value in copied)
 
     def convolution_bytes(self, node: Node) -> int:
         """For a kernel's gradient it moves the batch of both operands last, and then pads one."""
@@ -55,6 +67,10 @@ class XlaCpu(Xla):
         # A reduction takes in the ops before it, and stores some of their results.
         maker = kind_of(traits.behind_aliases(node.inputs[0]).node)
         return 3 * node.inputs[0].nbytes // 2 if maker in (Kind.ELEMENTWISE, Kind.CONTRACTION) else 0
+
+    def hole_bytes(self, blocks: Iterable[int]) -> int:
+        kept = heapq.nlargest(_MANY_BLOCKS, (size for size in blocks if size < _MAPPED_AFRESH))
+        return _HOLES * kept[-1] if len(kept) == _MANY_BLOCKS else 0
 
     def lowered_bytes(self, node: Node) -> int:
         return fast_form_bytes(node)
