@@ -137,3 +137,14 @@ def test_a_batch_of_unknown_size_is_still_cut(jit):
     specs = [tf.TensorSpec([None, 6, 5, 1]), *map(tf.TensorSpec.from_tensor, arguments[1:])]
     options = {"input_signature": specs, "max_unknown_dim": 100, "tensor_size_threshold": "8KB"}
     assert check(step_of(loss), *arguments, jit_compile=jit, **options).loops
+
+
+def test_resizing_by_a_ratio_of_large_primes():
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            h = tf.tanh(x)
+            loss = tf.reduce_sum((tf.image.resize(tf.image.resize(h, (200, 31)), (517, 46)) + h) ** 2)
+        return tape.gradient(loss, x)
+
+    assert check(step, normal(1, 517, 46, 4), memory_limit="1MB").loops

@@ -25,7 +25,7 @@ def scale_in_step(sink: Task, known: Mapping[Node, Sequence[Task]], tasks: Tasks
     [(label, window)] = sink.cuts
     if has_extents([window.scale]):
         return None
-    probe = number(sink.extent(label)) * _DIVISIBLE
+    probe = number(sink.extent(label)) * sink.rule.grains.get(label, 1) * _DIVISIBLE
     pending = deque(tasks.operands(Task(sink.node, ((label, Window(LOOP, probe)),))))
     seen: set[Node] = set()
     while pending and len(seen) < _MOST_STEPS:
