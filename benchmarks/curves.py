@@ -22,7 +22,7 @@ def measure(name, engine, limit=None, size=None):
         function = tf.function(network.recomputing_step, jit_compile=engine == RECOMPUTATION[0])
     else:
         function = tf.function(network.step, jit_compile=True)
-    return measure_calls(lambda: function(*network.args), least_seconds=12)
+    return measure_calls(lambda: function(*network.args), least_seconds=8)
 
 
 if __name__ == "__main__":

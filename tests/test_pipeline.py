@@ -1,6 +1,7 @@
 """The limit, and rollback."""
 
 import inspect
+from dataclasses import replace
 
 import pytest
 import tensorflow as tf
@@ -15,6 +16,7 @@ from harness import (
 
 import tf_xopt
 from tf_xopt.passes import CHOICES
+from tf_xopt.passes.split.plan.planner import Planner
 from tf_xopt.runtime import devices
 
 X, Y, V = kernel_arguments()
@@ -93,18 +95,29 @@ def break_pass(monkeypatch, name):
     monkeypatch.setattr(f"tf_xopt.passes.{name}.run", truncate)
 
 
+def test_the_limit_is_checked_after_a_rollback_which_is_still_told(monkeypatch):
+    break_pass(monkeypatch, "split")
+    with pytest.warns(tf_xopt.XoptWarning, match="rolled back"), pytest.raises(tf_xopt.MemoryLimitError):
+        plan(kernel_product, X, Y, V, memory_limit="40KB", strict=False)
+
+
+def test_a_limit_that_the_search_misses_gets_a_roomier_plan_than_the_smallest(monkeypatch):
+    original = Planner.plan
+
+    def missing(planner, graph, budget, *role):
+        found = original(planner, graph, budget, *role)
+        return replace(found, price=found.price._replace(is_given_up=True)) if budget > 80_000 else found
+
+    monkeypatch.setattr(Planner, "plan", missing)
+    assert 10_000 < check(kernel_product, X, Y, V, memory_limit="120KB").peak < 40_000
+
+
 def test_a_faulty_pass_is_rolled_back_unless_strict(monkeypatch):
     break_pass(monkeypatch, "distances")
     with pytest.raises(AssertionError, match="does not compute"):
         plan(kernel_product, X, Y, V)
     with pytest.warns(tf_xopt.XoptWarning, match="distances pass failed and was rolled back"):
         assert check(kernel_product, X, Y, V, memory_limit="40KB", strict=False).loops
-
-
-def test_the_limit_is_checked_after_a_rollback(monkeypatch):
-    break_pass(monkeypatch, "split")
-    with pytest.raises(tf_xopt.MemoryLimitError):
-        plan(kernel_product, X, Y, V, memory_limit="40KB", strict=False)
 
 
 @pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")

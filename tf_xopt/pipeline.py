@@ -39,6 +39,8 @@ from tf_xopt.rules.distance_repair import with_repairs_inlined
 from tf_xopt.sizes import format_size
 
 _LARGEST_TENSORS = 3
+_ROLLED_BACK = "failed and was rolled back"
+_BETWEEN = 3  # the factor between the limits that are tried from the given one down to the smallest
 _FOR_ANY_LIMIT = tuple(itertools.takewhile(lambda each: not each.reads_limit, PIPELINE))
 _FOR_ONE_LIMIT = PIPELINE[len(_FOR_ANY_LIMIT) :]
 
@@ -120,11 +122,11 @@ def optimize(
         report = _report(graph, run, context, trade_offs)
     if options.dump_to:
         dump.write(options.dump_to, run.stages, run.plan, report)
+    for _, note in run.notes:
+        if note.kind == Entry.WARNING and (not error or _ROLLED_BACK in note.message):
+            warnings.warn(f"tf_xopt: {graph.name}: {note.message}", XoptWarning, stacklevel=2)
     if error:
         raise error
-    for _, note in run.notes:
-        if note.kind == Entry.WARNING:
-            warnings.warn(f"tf_xopt: {graph.name}: {note.message}", XoptWarning, stacklevel=2)
     logging.vlog(1, "tf_xopt: %s", report)
     changed = run.changed_by()
     saves_memory = report.peak_bytes_after < report.peak_bytes_before
@@ -173,7 +175,7 @@ def _run_passes(start: _Run, passes: Sequence[Pass], context: Context) -> _Run:
             stage = run.graph
             if name == "bind-sizes":  # without it, what the other passes made cannot run
                 run, stage = _Run({"input": run.input}, [], context.backend), run.input
-            own.notes = [Note(Entry.WARNING, f"the {name} pass failed and was rolled back: {error!r}")]
+            own.notes = [Note(Entry.WARNING, f"the {name} pass {_ROLLED_BACK}: {error!r}")]
         run.stages[name] = stage
         run.notes += [(name, note) for note in own.notes]
     return run
@@ -197,6 +199,7 @@ def _within_limit(start: _Run, context: Context) -> tuple[_Run, MemoryLimitError
     smallest = None
     if run.needed > limit and "split" in context.enabled:
         smallest, run = _smallest_run(start, context) or (None, run)
+        run = _roomier_run(start, context, smallest) or run if smallest else run
     if unknown.from_inputs:
         run.notes.append(("limit", Note(Entry.LEFT_ALONE, unknown.describe_inputs())))
     if unknown.from_data:
@@ -215,6 +218,16 @@ def _within_limit(start: _Run, context: Context) -> tuple[_Run, MemoryLimitError
     return run, MemoryLimitError(
         f"{message}. The smallest limit that would work is {format_size(smallest)}", smallest
     )
+
+
+def _roomier_run(start: _Run, context: Context, smallest: int) -> _Run | None:
+    """Where the search missed a limit far above the smallest, whose own plan would be very slow."""
+    limit = context.limit
+    while (limit := limit / _BETWEEN) > smallest:
+        run = _run_passes(start, _FOR_ONE_LIMIT, replace(context, limit=limit))
+        if run.needed <= context.limit and not run.is_cut_short:
+            return run
+    return None
 
 
 def _smallest_run(start: _Run, context: Context) -> tuple[int, _Run] | None:

@@ -50,7 +50,7 @@ def unknown_sizes(graph: Graph) -> UnknownSizes:
     unknown.from_inputs = list(inputs)
     for inner in graph.walk() if not inputs else [graph]:
         for node in inner.nodes:
-            is_bounded = node.op in traits.GIVEN or OUTSIDE_XLA in node.attrs
+            is_bounded = node.op in traits.GIVEN or node.op in traits.RESERVES or OUTSIDE_XLA in node.attrs
             if all(x.is_static for x in node.inputs) and not is_bounded:
                 unknown.from_data += [
                     v

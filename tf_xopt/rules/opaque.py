@@ -15,6 +15,7 @@ traits.UPDATE.declare("XlaDynamicUpdateSlice TensorListSetItem TensorListPushBac
 traits.UPDATE.declare("TensorScatterAdd")
 traits.COPIES_LIST.declare("TensorListFromTensor TensorListStack TensorListConcatV2 TensorListSplit AddN")
 traits.LOOP.declare(WHILE_OPS)
+traits.RESERVES.declare("FusedBatchNormV3 FusedBatchNormGradV3")
 traits.WRITES_VARIABLE.declare("AssignVariableOp")
 traits.ADDS_TO_VARIABLE.declare("AssignAddVariableOp AssignSubVariableOp")
 traits.CHANGES_VARIABLE.declare(traits.ADDS_TO_VARIABLE | traits.WRITES_VARIABLE)

@@ -29,6 +29,7 @@ ALIAS = Trait()  # each result is the buffer of the operand at its position
 BARRIER = Trait()  # an alias that nothing is fused through
 UPDATE = Trait()  # its first result is its first operand, changed in place
 LOOP = Trait()  # each result takes over the buffer of the operand at its position
+RESERVES = Trait()  # a result of unknown size is only the kernel's notes for its gradient
 WRITES_VARIABLE = Trait()  # its second operand becomes a variable's buffer
 ADDS_TO_VARIABLE = Trait()  # its second operand is added to a variable, or taken from it, in place
 CHANGES_VARIABLE = Trait()  # its first operand is the variable's handle

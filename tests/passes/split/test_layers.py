@@ -58,3 +58,13 @@ def test_fused_batch_normalisation_is_cut(is_training, share, jit):
     vectors = [1 + 0.2 * normal(8, seed=seed) for seed in range(4)]
     rewritten = check(fn, IMAGES, *vectors, tensor_size_threshold="8KB", jit_compile=jit)
     assert rewritten.loops and not rewritten.messages("split", "left_alone")
+
+
+def test_the_reserve_of_a_fused_normalisation_is_no_size_that_depends_on_data():
+    def fn(images, scale):
+        with tf.GradientTape() as tape:
+            tape.watch(scale)
+            loss = tf.reduce_sum(tf.sin(tf.compat.v1.nn.fused_batch_norm(images, scale, scale)[0]))
+        return tape.gradient(loss, scale)
+
+    assert not check(fn, normal(4, 6, 6, 8), normal(8), memory_limit="10MB").messages("limit", "warning")

@@ -96,6 +96,7 @@ def test_both_passes_see_one_mask_of_a_stateful_dropout(jit, seed):
     np.testing.assert_allclose(tf.reduce_sum(rewritten.function(X, Y, v)[1][2] * v), 1, rtol=1e-5)
     left_alone = rewritten.messages("split", "left_alone")
     assert any("bool[203,151]" in m and "smallest form" in m for m in left_alone) == bool(seed)
+    assert any("draws other numbers" in m for m in rewritten.messages("split")) != bool(seed)
 
 
 def test_sparse_gradients_of_a_gather(jit):

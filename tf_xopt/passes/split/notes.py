@@ -10,6 +10,7 @@ from tf_xopt.graph.ir import Node
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, values_of
 from tf_xopt.passes.split.plan.timing import fused_values
+from tf_xopt.passes.split.prepare.draws import draw_notes
 from tf_xopt.passes.split.prepare.user_loops import loop_notes
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
@@ -29,6 +30,7 @@ def describe(plan: Plan, depth: int = 0) -> Iterator[Note]:
             Entry.LEFT_ALONE, f"{value.describe()} is stored whole: {why_whole(blocker)}", value.node.origin
         )
     yield from loop_notes(plan.graph)
+    yield from draw_notes(plan.graph)
     yield from _checkpoints(plan, depth) if plan.has_checkpoints else ()
     tiled_before: set[Node] = set()
     for step in plan.steps:

@@ -7,6 +7,7 @@ draws anew, each tile of one call is part of the same draw, and a seed fixes all
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.graph.types import INT64, UINT64, DType, Shape, TensorType
+from tf_xopt.passes.context import Note
+from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.rules import random, rule_for
 from tf_xopt.rules.state import has_sequence
 
+_KEY = "_xopt_key"  # marks the small draw that stands for a large one
 _TRUNCATED_MASS = math.erf(math.sqrt(2))  # of a normal distribution, within two standard deviations
 
 
@@ -52,6 +56,16 @@ def with_cuttable_draws(graph: Graph, most_bytes: float, budget: float, is_compi
     return rewriter.run(visit)
 
 
+def draw_notes(graph: Graph) -> Iterator[Note]:
+    for node in graph.nodes:
+        if _KEY in node.attrs:
+            message = (
+                f"{node.origin.op} {node.origin.name!r} draws other numbers than as written, from the same "
+                "distribution, so that parts of them can be drawn again"
+            )
+            yield Note(Entry.REWRITTEN, message, node.origin)
+
+
 def _is_well_formed(node: Node) -> bool:
     is_sized = all(value.is_static for value in (*node.inputs, node.output))
     return is_sized and node.output.nbytes > 0 and all(value.rank == 0 for value in node.inputs[1:])
@@ -64,7 +78,7 @@ class _Source:
         self.builder = builder
         kept = {key: attr for key, attr in node.attrs.items() if key.startswith(("seed", "_xopt"))}
         bounds = [builder.constant(bound, INT64) for bound in (0, 2**63 - 1)]
-        self.seed = builder.add("RandomUniformInt", [builder.ints([3]), *bounds], **kept)
+        self.seed = builder.add("RandomUniformInt", [builder.ints([3]), *bounds], **kept, **{_KEY: True})
         builder.controls = ()
         words = builder.cast(self.seed.output, UINT64)
         self._state = [builder.slice_axis(words, 0, 0, 1), builder.slice_axis(words, 0, 1, 2)]
