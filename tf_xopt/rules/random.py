@@ -18,7 +18,6 @@ STATEFUL_NORMALS = ("RandomStandardNormal", "TruncatedNormal")
 STATEFUL = ("RandomUniform", "RandomUniformInt", *STATEFUL_NORMALS)
 # Marks a uniform or normal draw that XLA will run. Its rule then cuts any axis.
 COMPILED = "_xopt_compiled_draw"
-MAY_BE_FOLDED = "_xopt_may_be_folded"  # marks a draw whose numbers depend on a size that is unknown
 PHILOX = 1
 
 _AUTOMATIC = 3  # which is Philox on a CPU and on a GPU
@@ -45,8 +44,6 @@ def _draw(node: Node) -> Rule | None:
     result, (_, key, counter, algorithm, *_) = node.output, node.inputs
     long_axes = [axis for axis, n in enumerate(result.shape) if n != 1]
     if algorithm.ints() not in ([PHILOX], [_AUTOMATIC]) or (key.shape, counter.shape) != ((1,), (2,)):
-        return None
-    if MAY_BE_FOLDED in node.attrs:
         return None
     if not long_axes or (node.op == NORMAL and has_extents(result.shape)):
         return None  # which of a normal draw's elements XLA pairs depends on which lengths are even

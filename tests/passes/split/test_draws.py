@@ -7,8 +7,6 @@ import pytest
 import tensorflow as tf
 from harness import check, normal, op_counts, plan, with_gradients
 
-import tf_xopt
-
 SEED = tf.constant([3, 4])
 SHAPE, LIMIT = (600, 501), "300KB"
 X = normal(SHAPE[1])
@@ -157,17 +155,3 @@ def test_a_seeded_draw_above_the_threshold_keeps_its_sequence_while_it_fits():
     tf.random.set_seed(7)
     assert rewritten.loops
     np.testing.assert_allclose(got, tf.function(fn)(X), atol=1e-3)
-
-
-@pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
-def test_a_draw_from_a_constant_seed_has_stock_s_numbers_at_an_unknown_size():
-    def fn(x):
-        draw = tf.random.stateless_uniform([tf.shape(x)[0], 17], [72, 43], alg="philox")
-        return tf.reduce_sum(tf.sin(x[:, None] + draw), 1)
-
-    signature, x = [tf.TensorSpec([None])], normal(14)
-    ours = tf_xopt.function(
-        fn, input_signature=signature, tensor_size_threshold=400, max_unknown_dim=17, strict=True
-    )
-    called = tf.function(lambda x: ours(x), input_signature=signature)
-    np.testing.assert_allclose(called(x), tf.function(fn, jit_compile=True)(x), rtol=1e-5)

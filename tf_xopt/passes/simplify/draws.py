@@ -1,18 +1,15 @@
 """Makes a constant of each small stateless draw from a constant seed.
 
 TensorFlow does that before it hands a graph to XLA, whose own numbers for the same seed are different. It may
-not do so for the rewritten graph, and cannot for a tile. If a draw's size is unknown, so is whose numbers it
-has, and it stays whole.
+not do so for the rewritten graph, and cannot for a tile.
 """
 
 from __future__ import annotations
 
 from tf_xopt.graph.attributes import Literal
-from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.inference import evaluated
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.rules.random import MAY_BE_FOLDED
 
 _DRAWS = ("StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal")
 _MOST_FOLDED_BYTES = 10 * 2**20
@@ -30,12 +27,6 @@ def with_constant_draws(graph: Graph) -> Graph:
         if is_plain and is_small and constant.issuperset(x.node for x in node.inputs):
             constant.add(node)
     draws = [node for node in graph.nodes if node in constant and node.op.startswith(_DRAWS)]
-    undecided = {
-        node
-        for node in graph.nodes
-        if node.op.startswith(_DRAWS) and node.output.is_static and has_extents(node.output.shape)
-        if constant.issuperset(x.node for x in node.inputs[1:]) and MAY_BE_FOLDED not in node.attrs
-    }
     literals: dict[Value, Literal] = {}
     for node in post_order(draws, lambda node: [x.node for x in node.inputs]):
         if node.op == "Const":
@@ -46,9 +37,7 @@ def with_constant_draws(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
-        if node in undecided:
-            return rewriter.copy(node, inputs, {**node.attrs, MAY_BE_FOLDED: True})
         is_made = node.op.startswith(_DRAWS) and node.output in literals
         return rewriter.literal(Literal(proto=literals[node.output].proto)) if is_made else None
 
-    return rewriter.run(visit) if draws or undecided else graph
+    return rewriter.run(visit) if draws else graph
