@@ -238,3 +238,18 @@ def test_tiles_on_the_executor_are_small_enough_for_the_allocator_s_waste():
     specs = tf.TensorSpec([3001, 64]), tf.TensorSpec([37, 127], tf.int32)
     rewritten = plan(with_gradients(loss), *specs, memory_limit="60MB", jit_compile=False)
     assert rewritten.flops < 1.1 * rewritten.report["flops_before"]
+
+
+def test_a_checkpoint_on_a_residual_path_is_behind_a_barrier(jit):
+    def loss(x, w):
+        for i in range(16):
+            x = tf.nn.relu(x + normalised(x @ w[i]))
+        return tf.reduce_sum(x[:, 0] * x[:, 1])
+
+    args = normal(ROWS, WIDTH), normal(16, WIDTH, WIDTH) / 8
+    rewritten = check(with_gradients(loss), *args, memory_limit=tight(jit) + 4 * TENSOR, jit_compile=jit)
+    assert has_checkpoints(rewritten)
+    graph_def = rewritten.function.get_concrete_function(*args).graph.as_graph_def()
+    relus = {node.name for node in graph_def.node if node.op == "Relu"}
+    readers = {node.op for node in graph_def.node if relus.intersection(node.input)}
+    assert bool(readers & {"XlaOptimizationBarrier", "Div"}) == jit
