@@ -205,3 +205,15 @@ def test_many_library_calls_are_priced_with_the_holes_that_they_leave():
         return tf_xopt.function(fn, disable_passes="all").explain(*specs).peak_bytes_before
 
     assert peak(8) - peak(7) > peak(7) - peak(6) + 2 * (4 * 8 * 128 * 128 * 8)
+
+
+def test_the_indices_for_a_max_pool_s_gradient_are_made_only_when_it_runs():
+    def fn(image, x, y):
+        pooled = with_gradients(lambda h: tf.reduce_sum(tf.sin(tf.nn.max_pool2d(h, 3, 2, "VALID"))))(image)
+        return pooled, tf.reduce_sum(tf.exp(-distances(x, y)))
+
+    args = normal(4, 65, 65, 8), normal(3000, 3), normal(3000, 3)
+    rewritten = check(fn, *args, memory_limit="10MB")
+    module = rewritten.function.experimental_get_compiler_ir(*args)("optimized_hlo")
+    assert "s32[4,65,65,8]" not in module[module.index("\nENTRY") :]
+    assert "conditional(" in module

@@ -13,6 +13,7 @@ from tf_xopt.graph.devices import replica_devices
 from tf_xopt.graph.extents import Extent, derived, number, planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
+from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.rules import traits
 from tf_xopt.rules.neural import IMAGE_GRADIENTS, KERNEL_GRADIENTS
@@ -93,7 +94,7 @@ class Executor(Backend):
 
     def before_export(self, graph: Graph, is_stored: bool) -> Graph:
         """The graph may call compiled parts."""
-        return self.compiled().before_export(graph, is_stored)
+        return map_subgraphs(graph, lambda node, sub: self.inside(node, sub).before_export(sub, is_stored))
 
 
 class _Listed(Collector):

@@ -10,6 +10,7 @@ from tf_xopt.graph.ir import READ_OPS, Node, Value, invariant_operands
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import BOOL, INT32, UINT64, VARIANT
 from tf_xopt.rules import Kind, kind_of, traits
+from tf_xopt.rules.neural import KERNEL_GRADIENTS
 
 
 class Xla(Backend):
@@ -56,7 +57,7 @@ class Xla(Backend):
                         count, kernel = readers[result], kernels[result]
             elif kind and op in traits.REDUCES:
                 fuses_operands = self.fuses_reductions
-            elif rearranged := self.rearranged_operand(node):
+            elif op in KERNEL_GRADIENTS and (rearranged := self.rearranged_operand(node)):
                 fuses_operands, least_size = True, rearranged.size
             elif op == "Range" and is_fusible.get(node.output) and node.output not in outputs:
                 found[node.output] = ()

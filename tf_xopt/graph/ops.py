@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import string
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.extents import Extent, Size, has_extents, number
-from tf_xopt.graph.ir import EXTENTS, Value
+from tf_xopt.graph.ir import EXTENTS, Graph, Value
 from tf_xopt.graph.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType
 
 COMPARISONS = frozenset(["Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"])
@@ -126,6 +126,14 @@ class Builder(NodeBuilder):
         if x.size == TensorType(x.dtype, shape).size != 0:
             return self.reshape(x, shape)
         return x if x.shape == shape else self._shaped("BroadcastTo", [x, self.ints(shape)], shape)
+
+    def function(
+        self, name: str, operands: Sequence[Value], compute: Callable[..., Sequence[Value]]
+    ) -> Graph:
+        """`compute` gets a builder and one parameter for each operand."""
+        inner = Builder(self.is_compiled)
+        inner.origin, inner.device = self.origin, self.device
+        return inner.finish(name, compute(inner, *[inner.parameter(value.type) for value in operands]))
 
     def fenced(self, x: Value) -> Value:
         """The same value, which XLA will neither fuse nor simplify across."""

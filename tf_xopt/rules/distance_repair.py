@@ -6,7 +6,7 @@ tile then decides for itself whether it needs the slow sum, and no tensor of dif
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tf_xopt.graph.attributes import ShapeAttr
@@ -42,8 +42,8 @@ def repaired(builder: Builder, estimate: Value, x: Value, y: Value, weight: Valu
             "StatelessIf",
             [is_needed, *operands],
             [estimate.type],
-            then_branch=_function(inner, "sum_differences", operands, with_sums),
-            else_branch=_function(inner, "keep_estimate", operands, lambda _, kept, *points: [kept]),
+            then_branch=inner.function("sum_differences", operands, with_sums),
+            else_branch=inner.function("keep_estimate", operands, lambda _, kept, *points: [kept]),
             Tout=(estimate.dtype,),
             output_shapes=(ShapeAttr.of(estimate.shape),),
         )
@@ -51,7 +51,7 @@ def repaired(builder: Builder, estimate: Value, x: Value, y: Value, weight: Valu
 
     operands = [estimate, x, y, weight]
     attrs: dict[str, Any] = {
-        "f": _function(builder, "repair_distances", operands, if_needed),
+        "f": builder.function("repair_distances", operands, if_needed),
         "Tout": (estimate.dtype,),
         _FEATURE_AXIS: axis,
     }
@@ -83,15 +83,6 @@ def _repair(node: Node) -> Rule | None:
 
 def _is_nan(builder: Builder, x: Value) -> Value:
     return builder.map("NotEqual", x, x)
-
-
-def _function(
-    outer: Builder, name: str, operands: Sequence[Value], compute: Callable[..., Sequence[Value]]
-) -> Graph:
-    """`compute` gets a builder and one parameter for each operand."""
-    inner = Builder(outer.is_compiled)
-    inner.origin, inner.device = outer.origin, outer.device
-    return inner.finish(name, compute(inner, *[inner.parameter(value.type) for value in operands]))
 
 
 def _summed_differences(builder: Builder, points: Sequence[Value], axis: int, like: Value) -> Value:
@@ -127,10 +118,8 @@ def _summed_differences(builder: Builder, points: Sequence[Value], axis: int, li
         "StatelessWhile",
         state,
         [value.type for value in state],
-        cond=_function(
-            builder, "more_features", state, lambda b, counter, *_: [b.map("Less", counter, trips)]
-        ),
-        body=_function(builder, "add_features", state, trip),
+        cond=builder.function("more_features", state, lambda b, counter, *_: [b.map("Less", counter, trips)]),
+        body=builder.function("add_features", state, trip),
         output_shapes=tuple(ShapeAttr.of(value.shape) for value in state),
         parallel_iterations=1,
     )

@@ -14,12 +14,13 @@ from tf_xopt.backends.xla_cpu.convolutions import fast_form_bytes, is_slow_as_wr
 from tf_xopt.backends.xla_cpu.counters import with_fenced_counters
 from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
 from tf_xopt.backends.xla_cpu.folding import with_folded_products
+from tf_xopt.backends.xla_cpu.pooling import with_late_indices
 from tf_xopt.backends.xla_cpu.products import with_fast_products
 from tf_xopt.backends.xla_cpu.selection import with_two_level_top_k
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.contractions import copied_operands, is_of_matrices, sums_along_rows, unfolded_transposes
-from tf_xopt.rules.neural import CONVOLUTIONS, KERNEL_GRADIENTS
+from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS
 
 _PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
 # A larger tile that has two readers is stored, where a smaller one would be fused into both.
@@ -49,6 +50,8 @@ class XlaCpu(Xla):
         return max(traits.largest_tensor(node), moved)
 
     def rearranged_operand(self, node: Node) -> Value | None:
+        if node.op in IMAGE_GRADIENTS:
+            return node.inputs[1]
         return node.inputs[0] if node.op in KERNEL_GRADIENTS else None
 
     def library_bytes(self, node: Node) -> int:
@@ -97,5 +100,6 @@ class XlaCpu(Xla):
         ]
 
     def before_export(self, graph: Graph, is_stored: bool) -> Graph:
+        graph = graph if is_stored else with_late_indices(graph, self)
         is_safe = barriers.CPU_FUSION_OBEYS_BARRIERS and not is_stored
         return graph if is_safe else barriers.with_divided_subjects(graph)
