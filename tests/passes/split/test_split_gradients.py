@@ -83,6 +83,7 @@ def test_stateless_dropout_has_the_same_bits_in_tiles(columns, jit):
 @pytest.mark.parametrize(("jit", "seed"), [(True, None), (False, None), (False, 7)])
 def test_both_passes_see_one_mask_of_a_stateful_dropout(jit, seed):
     """A draw with a sequence of its own stays whole if it can, and only its mask is kept."""
+    tf.random.set_seed(None)  # a global seed would give every draw a sequence
 
     def loss(x, y, v):
         return tf.math.log(tf.reduce_sum(tf.nn.dropout(kernel(x, y), 0.3, seed=seed) @ v))

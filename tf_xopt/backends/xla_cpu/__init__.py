@@ -28,6 +28,7 @@ _MOST_SHARED_BYTES, _UNFUSED_SLOWDOWN = 2**26, 1.2
 # Each thread's heap in glibc keeps the blocks below this size that it gets back. Where many ops take one,
 # a few stay resident: four in a ResNet50's step.
 _MAPPED_AFRESH, _MANY_BLOCKS, _HOLES = 2**25, 8, 3
+_LEAST_HOLE = 2**21  # smaller ones are left to the margin
 
 
 class XlaCpu(Xla):
@@ -72,7 +73,7 @@ class XlaCpu(Xla):
         return 3 * node.inputs[0].nbytes // 2 if maker in (Kind.ELEMENTWISE, Kind.CONTRACTION) else 0
 
     def hole_bytes(self, blocks: Iterable[int]) -> int:
-        kept = heapq.nlargest(_MANY_BLOCKS, (size for size in blocks if size < _MAPPED_AFRESH))
+        kept = heapq.nlargest(_MANY_BLOCKS, (size for size in blocks if _LEAST_HOLE <= size < _MAPPED_AFRESH))
         return _HOLES * kept[-1] if len(kept) == _MANY_BLOCKS else 0
 
     def lowered_bytes(self, node: Node) -> int:

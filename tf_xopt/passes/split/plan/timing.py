@@ -215,7 +215,7 @@ class LoopModel:
         trip *= backend.slowdown_of_tile(min(largest, inner_bytes))
         first_trip = self._page_fault_seconds * self._crowding * min(largest, inner_bytes)
         if inner_bytes < math.inf:
-            trip *= _NESTING_OVERHEAD * self._overlap(min(1, inner_bytes / largest))
+            trip *= _NESTING_OVERHEAD * self._overlap(inner_bytes / max(largest, inner_bytes))
         return first_trip + trip / fraction
 
     def _overlap(self, fraction: float) -> float:
