@@ -187,7 +187,7 @@ class Backend(abc.ABC):
         """The largest tensor that lowering must add to the op in a trip."""
         return 0
 
-    def hole_bytes(self, blocks: Iterable[int]) -> int:
+    def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
         """What the allocator keeps beyond the largest, when libraries take and return these one by one."""
         return 0
 

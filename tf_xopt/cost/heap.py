@@ -121,11 +121,7 @@ class Heap:
     def _set_footprints(self, footprints: dict[Node, Footprint]) -> None:
         self.footprints = footprints
         self.library = max((footprint.library for footprint in footprints.values()), default=0)
-        self.library += self.backend.hole_bytes(
-            footprint.library
-            for node, footprint in footprints.items()
-            if footprint.library and not node.subgraphs and node.op not in traits.LOOP
-        )
+        self.library += self.backend.hole_bytes((node, each.library) for node, each in footprints.items())
         self.demand = {node: footprint.working for node, footprint in footprints.items()}  # with its results
         for value, size in self.sizes.items():
             self.demand[value.node] += size

@@ -25,8 +25,8 @@ from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS
 _PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
 # A larger tile that has two readers is stored, where a smaller one would be fused into both.
 _MOST_SHARED_BYTES, _UNFUSED_SLOWDOWN = 2**26, 1.2
-# Each thread's heap in glibc keeps the blocks below this size that it gets back. Where many ops take one,
-# a few stay resident: four in a ResNet50's step.
+# Each thread's heap in glibc keeps the blocks below this size that it gets back. Where many
+# convolutions take one, a few stay resident: four in a ResNet50's step.
 _MAPPED_AFRESH, _MANY_BLOCKS, _HOLES = 2**25, 8, 3
 _LEAST_HOLE = 2**21  # smaller ones are left to the margin
 
@@ -72,8 +72,9 @@ class XlaCpu(Xla):
         maker = kind_of(traits.behind_aliases(node.inputs[0]).node)
         return 3 * node.inputs[0].nbytes // 2 if maker in (Kind.ELEMENTWISE, Kind.CONTRACTION) else 0
 
-    def hole_bytes(self, blocks: Iterable[int]) -> int:
-        kept = heapq.nlargest(_MANY_BLOCKS, (size for size in blocks if _LEAST_HOLE <= size < _MAPPED_AFRESH))
+    def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
+        sizes = (size for node, size in blocks if node.op in CONVOLUTIONS)
+        kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if _LEAST_HOLE <= size < _MAPPED_AFRESH))
         return _HOLES * kept[-1] if len(kept) == _MANY_BLOCKS else 0
 
     def lowered_bytes(self, node: Node) -> int:
