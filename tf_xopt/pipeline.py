@@ -199,7 +199,8 @@ def _within_limit(start: _Run, context: Context) -> tuple[_Run, MemoryLimitError
     smallest = None
     if run.needed > limit and "split" in context.enabled:
         smallest, run = _smallest_run(start, context) or (None, run)
-        run = _roomier_run(start, context, smallest) or run if smallest else run
+        if smallest:
+            run = _roomier_run(start, context, smallest) or run
     if unknown.from_inputs:
         run.notes.append(("limit", Note(Entry.LEFT_ALONE, unknown.describe_inputs())))
     if unknown.from_data:

@@ -131,8 +131,7 @@ class Builder(NodeBuilder):
         self, name: str, operands: Sequence[Value], compute: Callable[..., Sequence[Value]]
     ) -> Graph:
         """`compute` gets a builder and one parameter for each operand."""
-        inner = Builder(self.is_compiled)
-        inner.origin, inner.device = self.origin, self.device
+        inner = self.nested()
         return inner.finish(name, compute(inner, *[inner.parameter(value.type) for value in operands]))
 
     def fenced(self, x: Value) -> Value:

@@ -42,9 +42,8 @@ def kernel_gradient(builder: Builder, image: Value, gradient: Value, slides: Seq
     count, gradient = math.prod(slide.taps for slide in slides), _by_channel(builder, gradient, image)
     blank = builder.zeros(TensorType(image.dtype, (count, *gradient.shape[-2:])))
     state = [builder.ints(0), blank, _padded(builder, image, slides), gradient]
-    condition, body = Builder(), Builder()
+    condition, body = builder.nested(), builder.nested()
     for inner in (condition, body):
-        inner.origin, inner.device = builder.origin, builder.device
         for value in state:
             inner.parameter(value.type)
     place, sums, padded, upstream = body.parameters

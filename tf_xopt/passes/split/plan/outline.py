@@ -128,12 +128,12 @@ class Outline:
         bare = self._bare_flow
         if bare.least_budget > plan.budget:
             return None
-        spare = {id(stage.step): plan.budget - bare.reserve - bare.need(stage) for stage in bare.stages}
         # Sizing many loops takes long, and is in vain if too much would be left with no loops at all.
         if len(runners) > _MANY_LOOPS and not with_checkpoints(
             bare, plan.budget, most_seconds - self.least_seconds
         ):
             return None
+        spare = {id(stage.step): plan.budget - bare.reserve - bare.need(stage) for stage in bare.stages}
         spares = sorted((spare[id(plan.steps[position])], position) for position in runners)
         best, tried = None, []
         for most in _MOST_SHARES if runners else _MOST_SHARES[:1]:
