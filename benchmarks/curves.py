@@ -1,6 +1,5 @@
 """Measures one point of a network's curve of time against memory, in the process that it is given."""
 
-import functools
 import json
 import sys
 
@@ -17,7 +16,7 @@ def measure(name, engine, limit=None, size=None):
     if engine == "tf_xopt":
         function = tf_xopt.function(network.step, memory_limit=limit, strict=True)
     elif engine == ACCUMULATION:
-        function = tf.function(functools.partial(network.accumulating_step, size=size), jit_compile=True)
+        function = network.accumulating_step(size)
     elif engine in RECOMPUTATION:
         function = tf.function(network.recomputing_step, jit_compile=engine == RECOMPUTATION[0])
     else:

@@ -29,15 +29,22 @@ class Network:
     def recomputing_step(self, x, labels):
         return self.step(x, labels, tf.recompute_grad)
 
-    def accumulating_step(self, x, labels, size):
-        count = x.shape[0] // size
+    def accumulating_step(self, size):
+        """The loop is Python's, since XLA's CPU convolutions are over ten times as slow inside one of its own."""
+        totals = [tf.Variable(tf.zeros(v.shape)) for v in (tf.constant(0.0), *self.model.trainable_variables)]
+        count = len(self.args[0]) // size
 
-        def add(i, *totals):
-            parts = self.step(*(tf.gather(t, i * size + tf.range(size)) for t in (x, labels)))
-            return i + 1, *(total + part / count for total, part in zip(totals, tf.nest.flatten(parts)))
+        @tf.function(jit_compile=True)
+        def add(x, labels, kept):
+            for total, part in zip(totals, tf.nest.flatten(self.step(x, labels))):
+                total.assign(kept * total + part / count)
 
-        zeros = [tf.zeros(v.shape) for v in self.model.trainable_variables]
-        return tf.while_loop(lambda i, *_: i < count, add, (0, 0.0, *zeros))[1:]
+        def step(*args):
+            for i in range(count):
+                add(*(t[i * size : (i + 1) * size] for t in args), tf.constant(float(i > 0)))
+            return totals[0]  # the gradients stay in their variables
+
+        return step
 
 
 def transformer():
