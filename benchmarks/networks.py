@@ -30,7 +30,7 @@ class Network:
         return self.step(x, labels, tf.recompute_grad)
 
     def accumulating_step(self, size):
-        """The loop is Python's, since XLA's CPU convolutions are over ten times as slow inside one of its own."""
+        """The loop is Python's, as XLA's CPU convolutions are over ten times as slow in one of its own."""
         totals = [tf.Variable(tf.zeros(v.shape)) for v in (tf.constant(0.0), *self.model.trainable_variables)]
         count = len(self.args[0]) // size
 

@@ -11,7 +11,6 @@ from tf_xopt.graph.ir import INTERNAL, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.loops import without_dead_state
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Note
-from tf_xopt.passes.split.emit.keeping import with_stored_checkpoints
 from tf_xopt.passes.split.emit.loops import WhileLoop
 from tf_xopt.passes.split.emit.lowering import Lowerer
 from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Role, nested_plans
@@ -98,8 +97,7 @@ class Emitter:
                 rewriter.stand_ins.update(dict.fromkeys(sinks, (last_loop,)))
             elif step.node.op != PARAMETER:
                 _compute(rewriter, step.node, subgraphs, backend, after)
-        graph = without_dead_state(rewriter.result())
-        return with_stored_checkpoints(graph, backend) if plan.has_checkpoints else graph
+        return without_dead_state(rewriter.result())
 
 
 def _compute(

@@ -1,56 +1,82 @@
-"""Has XLA store the checkpoints.
+"""Has XLA keep, from a forward pass to its backward pass, the values that were counted and no others.
 
-It would compute a cheap elementwise result again in each reader, however late, and keep the operands for
-that. Along a residual path, those are all the values that the plan meant to drop.
+It computes a cheap elementwise op again in each reader, however late, and keeps the operands for that. What
+is costly among those it stores, as early as it can. It also spells out ops such as erfc, and keeps the parts
+that a gradient has too. Each of these can double the memory of a layer.
 """
 
 from __future__ import annotations
 
 from itertools import accumulate
 
-from tf_xopt.backends import Backend
 from tf_xopt.backends.barriers import stored_once
 from tf_xopt.cost.heap import Heap, heap_of
-from tf_xopt.graph.ir import Graph, Node, Value, post_order
+from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.rules import Kind, kind_of
+from tf_xopt.passes.context import Context
+from tf_xopt.rules import Kind, kind_of, traits
 
-_LONG = 8  # ops on large tensors, elementwise ones aside: more than one layer's gradient has
+# Time is counted in ops on large tensors, elementwise ones aside.
+_DEEP = 12  # a shorter graph keeps little, and gains most from fusion
+_LATE = 2  # after the last reader of a value
+_LEAST_BYTES = 2**12  # XLA may have to know a smaller value when it compiles
 
 
-def with_stored_checkpoints(graph: Graph, backend: Backend) -> Graph:
-    """The graph's nodes are in the order of the plan's steps."""
-    if not backend.is_compiled or not (kept := _outliving(graph, heap_of(graph, backend))):
+def with_kept_values(graph: Graph, context: Context) -> Graph:
+    """The graph's nodes are in the order in which they are to run. Nested graphs stay as they are."""
+    if not context.backend.is_compiled or len(graph.nodes) < _DEEP:
+        return graph
+    kept, late = _kept_and_late(graph, heap_of(graph, context.backend))
+    if not kept and not late:
         return graph
     rewriter = Rewriter(graph)
+    fenced: dict[Value, Value] = {}
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
+        for position, x in enumerate(node.inputs if kind_of(node) is Kind.ELEMENTWISE else ()):
+            if (node, x) in late:
+                fenced[x] = rewriter.fenced(fenced.get(x, inputs[position]))
+            inputs[position] = fenced.get(x, inputs[position])
+        copy = rewriter.copy(node, inputs)
         if node not in kept:
-            return None
-        result = rewriter.copy(node, inputs).output
+            return copy
+        result = copy.output
         return stored_once(rewriter, result) if result.dtype.is_inexact else rewriter.fenced(result)
 
     return rewriter.run(visit)
 
 
-def _outliving(graph: Graph, heap: Heap) -> set[Node]:
-    """The elementwise ops whose results are stored, and read long after a large operand is dead."""
+def _kept_and_late(graph: Graph, heap: Heap) -> tuple[set[Node], set[tuple[Node, Value]]]:
+    """The fusible ops whose results are stored for later, and the elementwise ops that return to a value."""
 
     def is_large(value: Value) -> bool:
-        return value.nbytes >= heap.heavy_from
+        return value.is_static and value.nbytes >= max(heap.heavy_from, _LEAST_BYTES)
+
+    def is_stored(value: Value) -> bool:
+        return is_large(value) and value.dtype.is_plain and heap.sizes[traits.behind_aliases(value)] > 0
 
     def is_work(node: Node) -> bool:
-        return (
-            kind_of(node) is not Kind.ELEMENTWISE
-            and not heap.is_view(node)
-            and any(map(is_large, node.inputs))
-        )
+        is_fused = kind_of(node) is Kind.ELEMENTWISE or heap.is_view(node)
+        return not is_fused and any(map(is_large, node.inputs))
 
-    last, clock = heap.last_uses(graph.nodes), [*accumulate(map(is_work, graph.nodes), initial=0)]
-    return {
-        node
-        for node in graph.nodes
-        if kind_of(node) is Kind.ELEMENTWISE and heap.sizes[node.output] and is_large(node.output)
-        for source in post_order(node.inputs, lambda value: heap.views.get(value, ()))
-        if heap.sizes[source] and is_large(source) and clock[last[node.output]] - clock[last[source]] > _LONG
-    }
+    kept: set[Node] = set()
+    late: set[tuple[Node, Value]] = set()
+    clock = [*accumulate(map(is_work, graph.nodes), initial=0)]
+    if clock[-1] < _DEEP:
+        return kept, late
+    last_use, last_read = heap.last_uses(graph.nodes), dict[Value, int]()
+    for node, now in zip(graph.nodes, clock):
+        is_elementwise = kind_of(node) is Kind.ELEMENTWISE
+        for x in filter(is_stored, node.inputs) if is_elementwise else ():
+            if now - last_read.get(x, now) > _LATE:
+                late.add((node, x))
+            last_read[x] = now
+        is_fusible = (is_elementwise or node.op in traits.NORMALISES_ROWS) and not heap.is_view(node)
+        if (
+            is_fusible
+            and len(node.outputs) == 1
+            and is_stored(node.output)
+            and clock[last_use[node.output]] > now
+        ):
+            kept.add(node)
+    return kept, late
