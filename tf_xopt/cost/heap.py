@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost.updates import unawaited_readers, updates_in
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
+from tf_xopt.graph.memo import per_graph
 from tf_xopt.rules import Kind, kind_of, traits
 
 # An allocation below this share of a graph's largest cannot matter to its schedule.
@@ -195,10 +195,10 @@ class Heap:
         early = [(node, x) for node, x in self.rearranged.items() if node not in waits]
         for run in runs if early else ():
             self._add_early_copies(run, early)
-        for update, _ in unawaited_readers(self.updates, nodes, awaited, waits):
-            for run in runs:
-                end = run.order.index(update.write) + 1
-                run.live[:end] = [live + update.nbytes for live in run.live[:end]]
+        copied = {u.write: u.nbytes for u, _ in unawaited_readers(self.updates, nodes, awaited, waits)}
+        for run in runs if copied else ():  # each copy lives from the start until its variable is written
+            held = [*accumulate(copied.get(node, 0) for node in reversed(run.order))]
+            run.live = [live + more for live, more in zip(run.live, reversed(held))]
         return max(runs, key=lambda simulation: simulation.peak)
 
     def _add_early_copies(self, run: Simulation, copies: Iterable[tuple[Node, Value]]) -> None:
@@ -285,14 +285,11 @@ class Heap:
 
 
 _NOTHING = Footprint()
-_heaps: WeakKeyDictionary[Graph, dict[tuple[Backend, bool], Heap]] = WeakKeyDictionary()
+_remembered = per_graph(Heap)
 
 
 def heap_of(graph: Graph, backend: Backend, is_loop_body: bool = False) -> Heap:
-    known = _heaps.setdefault(graph, {})
-    if (heap := known.get((backend, is_loop_body))) is None:
-        heap = known[backend, is_loop_body] = Heap(graph, backend, is_loop_body)
-    return heap
+    return _remembered(graph, backend, is_loop_body)
 
 
 def nested_heaps(node: Node, backend: Backend) -> list[Heap]:

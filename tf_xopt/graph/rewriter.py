@@ -24,6 +24,7 @@ class Rewriter(Builder):
         self.stand_ins: dict[Node, tuple[Node, ...]] = {
             old.node: (new.node,) for old, new in self.values.items()
         }
+        self._waits: tuple[list[Node], tuple[Node, ...]] = [], ()  # the last node's, old and new
 
     def run(self, visit: Callable[[Node, list[Value]], Replacement]) -> Graph:
         """`visit` gets each old node with its new inputs, and returns what replaces it."""
@@ -39,9 +40,9 @@ class Rewriter(Builder):
         """Makes the next new nodes the heirs of these old ones."""
         self.origin, self.device = node.origin, node.device
         sources = [*node.controls, *[source for other in absorbed for source in other.controls]]
-        self.controls = (
-            tuple(dict.fromkeys(n for old in sources for n in self.stand_ins[old])) if sources else ()
-        )
+        if sources != self._waits[0]:  # each output of a training step waits for all of its updates
+            self._waits = sources, tuple(dict.fromkeys([n for old in sources for n in self.stand_ins[old]]))
+        self.controls = self._waits[1]
 
     def replace(self, node: Node, replacement: Node | Value | Sequence[Value]) -> None:
         if isinstance(replacement, Node):

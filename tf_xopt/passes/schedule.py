@@ -10,6 +10,7 @@ from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import Heap, heap_of, nested_heaps, peak_bytes
 from tf_xopt.cost.holding import order_to_hold
 from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.memo import per_graph
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
 from tf_xopt.passes.context import Context
 from tf_xopt.sizes import format_size
@@ -34,7 +35,8 @@ def arranged(graph: Graph, context: Context, budget: float) -> Graph:
     if "schedule" not in context.enabled or (unheld <= budget and not context.options.HasField("scheduler")):
         return graph
     # A stored graph also has initialisers and training steps, which its outputs must never wait for.
-    exempt = set(graph.nodes) - set(replace(graph, effects=[]).pruned().nodes) if context.is_stored else set()
+    exempt = frozenset(graph.nodes if context.is_stored else ())
+    exempt = exempt and exempt.difference(replace(graph, effects=[]).pruned().nodes)
     scheduler = context.options.scheduler
     if backend.has_predictable_order and not context.options.HasField("scheduler"):
         # Holding the bodies of loops costs time on every trip, so it comes last.
@@ -65,6 +67,7 @@ def _hold(
     return _hold_one(graph, backend, scheduler, is_loop_body, exempt)
 
 
+@per_graph  # the splitter has asked already, to check its plan
 def _hold_one(
     graph: Graph,
     backend: Backend,

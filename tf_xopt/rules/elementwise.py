@@ -1,7 +1,11 @@
 """Ops that work on each element alone."""
 
+import functools
+
+from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import INTERNAL, Node
 from tf_xopt.graph.ops import COMPARISONS
+from tf_xopt.graph.types import TensorType
 from tf_xopt.rules import traits
 from tf_xopt.rules.rule import Kind, Rule, axes, broadcast_labels, describes
 
@@ -53,11 +57,19 @@ traits.needs_scratch("Betainc", traits.widened_result, xla_gpu=8)
 
 @describes(UNARY | BROADCASTING | _SAME_SHAPE, "any axis")
 def _elementwise(node: Node) -> Rule:
-    result = node.output
-    shape = result.shape
-    flops = 0 if node.op in IDENTITIES else result.size * (len(node.inputs) - 1 if node.op == "AddN" else 1)
-    operands = [broadcast_labels(value.shape, shape) for value in node.inputs]
-    return Rule(Kind.ELEMENTWISE, operands, [axes(result)], flops, _EFFORT.get(node.op, 1))
+    types = [value.type for value in (node.output, *node.inputs)]
+    is_sized = not any(has_extents(type.shape) for type in types)
+    return (_shared_rule if is_sized else _broadcasting_rule)(node.op, *types)
+
+
+def _broadcasting_rule(op: str, result: TensorType, *operands: TensorType) -> Rule:
+    shape = result.shape or ()
+    flops = 0 if op in IDENTITIES else result.size * (len(operands) - 1 if op == "AddN" else 1)
+    labels = [broadcast_labels(operand.shape or (), shape) for operand in operands]
+    return Rule(Kind.ELEMENTWISE, labels, [tuple(range(len(shape)))], flops, _EFFORT.get(op, 1))
+
+
+_shared_rule = functools.lru_cache(4096)(_broadcasting_rule)
 
 
 @describes("Select", "any axis")

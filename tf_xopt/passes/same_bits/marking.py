@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from tf_xopt.backends import Backend
 from tf_xopt.backends.barriers import is_stored_once, stored_once
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
+from tf_xopt.graph.memo import per_graph
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
 from tf_xopt.passes.same_bits.flow import Flow
@@ -117,6 +118,7 @@ def without_idle_tags(graph: Graph, among: Container[Tag] | None = None) -> Grap
     return _without_tags(graph, {pair for pair in tagged - busy if among is None or pair[1] in among})
 
 
+@per_graph
 def unmarked(graph: Graph, backend: Backend, keeps_gradient: bool = False) -> Graph:
     """The graph in stock ops.
 
