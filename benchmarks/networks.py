@@ -17,6 +17,7 @@ RECOMPUTATION = ("tf.recompute_grad", "tf.recompute_grad without XLA")
 class Network:
     model: keras.Sequential  # each of its layers is a block that may be computed again
     args: tuple
+    has_convolutions: bool = False
 
     def step(self, x, labels, wrap=lambda block: block):
         with tf.GradientTape() as tape:
@@ -30,9 +31,24 @@ class Network:
         return self.step(x, labels, tf.recompute_grad)
 
     def accumulating_step(self, size):
-        """The loop is Python's, as XLA's CPU convolutions are over ten times as slow in one of its own."""
-        totals = [tf.Variable(tf.zeros(v.shape)) for v in (tf.constant(0.0), *self.model.trainable_variables)]
+        """XLA's own loop is the faster, but its CPU convolutions are over ten times as slow in one."""
         count = len(self.args[0]) // size
+        return (self._in_python_loop if self.has_convolutions else self._in_compiled_loop)(size, count)
+
+    def _in_compiled_loop(self, size, count):
+        @tf.function(jit_compile=True)
+        def step(*args):
+            def add(i, *totals):
+                parts = self.step(*(tf.gather(t, i * size + tf.range(size)) for t in args))
+                return i + 1, *(total + part / count for total, part in zip(totals, tf.nest.flatten(parts)))
+
+            zeros = [tf.zeros(v.shape) for v in self.model.trainable_variables]
+            return tf.while_loop(lambda i, *_: i < count, add, (0, 0.0, *zeros))[1:]
+
+        return step
+
+    def _in_python_loop(self, size, count):
+        totals = [tf.Variable(tf.zeros(v.shape)) for v in (tf.constant(0.0), *self.model.trainable_variables)]
 
         @tf.function(jit_compile=True)
         def add(x, labels, kept):
@@ -77,7 +93,7 @@ def resnet():
     for width in [16] * 5 + [32] * 5 + [64] * 5:
         model.add(block(model.output_shape[1:], width))
     model.add(keras.Sequential([layers.GlobalAveragePooling2D(), layers.Dense(10)]))
-    return Network(model, (normal(64, 64, 64, 3), integers(10, 64)))
+    return Network(model, (normal(64, 64, 64, 3), integers(10, 64)), has_convolutions=True)
 
 
 @dataclass
@@ -88,6 +104,6 @@ class Curve:
 
 
 CURVES = {
-    "transformer": Curve(transformer, (75, 150, 300, 600, 1200), (1, 2, 4)),
-    "resnet": Curve(resnet, (150, 200, 300, 450, 700), (8, 16, 32)),
+    "transformer": Curve(transformer, (40, 75, 150, 300, 600), (1, 2, 4)),
+    "resnet": Curve(resnet, (150, 250, 300, 450), (8, 16, 32)),
 }

@@ -127,8 +127,10 @@ def plot_curves():
         for engine in dict.fromkeys(record["case"]["engine"] for record in records):
             own = [r for r in records if r["case"]["engine"] == engine and "seconds" in r]
             points = sorted((r["bytes"] / 1e6, r["pooled_seconds"]) for r in own)
-            panel.semilogx(*zip(*points), "o-", label=engine)
-        panel.set(title=name, xlabel="MB", ylabel="seconds with oneDNN", ylim=0)
+            panel.plot(*zip(*points), "o-", label=engine)
+        panel.set(title=name, xlabel="MB", ylabel="seconds with oneDNN", ylim=(0, 1.1 * panel.get_ylim()[1]))
+        panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_formatter("{x:g}")
     panels[0].legend(fontsize="small")
     figure.savefig(DOCS / "curves.png", dpi=80)
 
