@@ -26,6 +26,8 @@ _LEAST_ROOM = 1 / 32  # what a loop gets, of the budget, when the rest of the gr
 # these in which it is nearly at its fastest. That is tried with each of `_MOST_SHARES` as a bound.
 _SHARES_OF_SPARE = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.7, 0.9)
 _MOST_SHARES = (0.9, 1 / 2, 1 / 8)
+# A probe takes these as they are. Speed does not matter to it, and loops in little room take long to plan.
+_SHARES_OF_PROBE = (1 / 4, 0.9)
 _NEARLY = 1.1
 _MOST_TARGETS = 4
 _MANY_LOOPS = 16
@@ -136,7 +138,8 @@ class Outline:
         spare = {id(stage.step): plan.budget - bare.reserve - bare.need(stage) for stage in bare.stages}
         spares = sorted((spare[id(plan.steps[position])], position) for position in runners)
         best, tried = None, []
-        for most in _MOST_SHARES if runners else _MOST_SHARES[:1]:
+        shares = _SHARES_OF_PROBE if self._planner.is_probe else _MOST_SHARES
+        for most in shares if runners else shares[:1]:
             steps = list(plan.steps)
             for room, position in spares:  # the hardest first
                 step = steps[position] = self._modest(position, room, most)
@@ -147,6 +150,8 @@ class Outline:
             tried.append(steps)
             flow = Dataflow(plan, steps, self.pricer) if runners else bare
             if found := self._dropping(flow, most_seconds):
+                if self._planner.is_probe:
+                    return found
                 best, most_seconds = found, seconds(found) / _NEARLY
         return best
 
@@ -168,7 +173,7 @@ class Outline:
     def _modest(self, position: int, spare: float, most: float) -> Step:
         """The step in the least room that hardly slows it, and in no more than this share of `spare`."""
         rooms = [share * spare for share in _SHARES_OF_SPARE if share <= most]
-        if sizer := self._sizers.get(position):
+        if sizer := None if self._planner.is_probe else self._sizers.get(position):
             times = [sizer.seconds(room) for room in rooms]
             rooms = [
                 room for room, time in zip(rooms, times) if time <= _NEARLY * times[-1] < math.inf
