@@ -44,6 +44,16 @@ def find_device(is_imagined):
 
 
 def compiled(text, device, is_imagined):
+    try:
+        return compiled_with({}, text, device, is_imagined)
+    except RuntimeError as error:
+        if "output tile sizes" not in str(error):
+            raise
+        # The compiler's Triton emitter fails on some products, in stock programs too. cuBLAS takes them.
+        return compiled_with({"xla_gpu_enable_triton_gemm": False}, text, device, is_imagined)
+
+
+def compiled_with(flags, text, device, is_imagined):
     from jax._src import compiler
     from jax._src.interpreters import mlir
     from jax._src.lib import xla_client
@@ -53,9 +63,8 @@ def compiled(text, device, is_imagined):
     text = re.sub(r"tf\.aliasing_output = \d+ : i\d+", "xopt.kept", text)
     with mlir.make_ir_context():
         build = device.client.compile if is_imagined else device.client.compile_and_load
-        return build(
-            ir.Module.parse(text), xla_client.DeviceList((device,)), compiler.get_compile_options(1, 1)
-        )
+        options = compiler.get_compile_options(1, 1, env_options_overrides=flags)
+        return build(ir.Module.parse(text), xla_client.DeviceList((device,)), options)
 
 
 def load_operands(folder, manifest):
