@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tf_xopt.graph.extents import Size, has_extents, number, planned, size_of
 from tf_xopt.graph.ir import Node, Value
-from tf_xopt.graph.ops import with_dim
+from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.types import INT64, DType, Shape, TensorType
 from tf_xopt.rules import philox, traits
 from tf_xopt.rules.rule import Kind, Positions, Rule, Tile, axes, describes
@@ -92,7 +92,7 @@ def _part(tile: Tile, op: str, whole: TensorType, cuts: Cuts) -> Value:
         run = _run(tile, op, whole.dtype, builder.reshape(starts, ()), part, is_aligned)
         return builder.reshape(run, part)
     assert op == UNIFORM and builder.is_compiled
-    key, counter = tile.operands[1], builder.fenced(tile.operands[2])
+    key, counter = _fenced_state(builder, tile.operands[1], tile.operands[2], starts)
     return builder.reshape(
         philox.uniform_runs(builder, key, counter, starts, length, whole.dtype, is_aligned), part
     )
@@ -105,8 +105,8 @@ def _run(tile: Tile, op: str, dtype: DType, start: Value, shape: Shape, is_align
     if op == TRUNCATED and not builder.is_compiled:
         blocks = builder.times(blocks, count * _RESERVED_BLOCKS)
     counter = builder.stack(philox.advanced(builder, counter, blocks), 0)
-    # TensorFlow would fold a first tile whose operands are constant, with other numbers than XLA's.
-    counter = builder.fenced(counter) if builder.is_compiled else counter
+    if builder.is_compiled:
+        key, counter = _fenced_state(builder, key, counter, start)
     drawn = shape if is_aligned else (philox.blocks_for(size_of(shape), dtype) * count,)
     inputs = [builder.ints(drawn), key, counter, *rest]
     run = builder.add(op, inputs, [TensorType(dtype, drawn)], **{**tile.node.attrs, "dtype": dtype}).output
@@ -115,6 +115,17 @@ def _run(tile: Tile, op: str, dtype: DType, start: Value, shape: Shape, is_align
     if any(cut.size == 1 for cut in tile.cuts.values()):  # only a nested loop can make this tile smaller
         return philox.trimmed(builder, run, start, size_of(shape), count)
     return builder.slice_axis(run, 0, builder.map("FloorMod", start, count), size_of(shape))
+
+
+def _fenced_state(builder: Builder, key: Value, counter: Value, starts: Value) -> tuple[Value, Value]:
+    """The same key and counter, which now seem to depend on where the tile starts.
+
+    TensorFlow would fold a first tile whose operands are constant, with other numbers than XLA's. And XLA
+    would compute the twenty round keys ahead of the loop, in a kernel each, which is dear to compile.
+    """
+    start = builder.slice_axis(builder.reshape(starts, (starts.size,)), 0, 0, 1)
+    state = builder.fenced(builder.concat([key, counter, builder.cast(start, key.dtype)], 0))
+    return builder.slice_axis(state, 0, 0, 1), builder.slice_axis(state, 0, 1, 2)
 
 
 def _compiled_normal(tile: Tile) -> Value:

@@ -30,6 +30,27 @@ def test_attention_dropout_on_one_sequence_with_its_gradient(jit):
     assert check(with_gradients(loss), normal(1, 2, 301, 4), SEED, memory_limit=LIMIT, jit_compile=jit).loops
 
 
+def test_a_stored_dropout_mask_is_made_by_the_loop_that_first_uses_it():
+    def loss(x, seed):
+        weights = tf.nn.softmax(tf.matmul(x, x, transpose_b=True) / 4)
+        attended = tf.nn.experimental.stateless_dropout(weights, 0.25, seed) @ x
+        return tf.reduce_sum(tf.sin(attended / tf.reduce_max(attended)))
+
+    rewritten = check(with_gradients(loss), normal(8, 12, 625, 32), SEED, memory_limit="200MB")
+    assert len(rewritten.outer_loops) == 2
+    assert "'stateless_dropout/GreaterEqual', 'matmul_1'" in rewritten.messages("split")[0]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_round_keys_of_a_tile_get_no_kernels_of_their_own(axis):
+    def fn(x, seed):
+        return tf.reduce_max(tf.cumsum(tf.random.stateless_uniform(SHAPE, seed) * x, axis), axis)
+
+    rewritten = check(fn, X, SEED, memory_limit=LIMIT)
+    module = rewritten.function.experimental_get_compiler_ir(X, SEED)("optimized_hlo")
+    assert rewritten.loops and module.count("= u32[] fusion(") < 10
+
+
 def test_a_draw_that_only_its_columns_can_cut():
     def fn(x, seed):
         return tf.reduce_max(tf.cumsum(tf.random.stateless_normal(SHAPE, seed) * x), 0)

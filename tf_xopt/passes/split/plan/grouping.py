@@ -21,6 +21,9 @@ from tf_xopt.rules import Kind, rule_for
 _MOST_REFUSALS = 64
 # Where a loop can cut a batch of this many images, it is left to a nested loop to cut each image.
 _AMPLE_BATCH = 4
+# Two loops must take less than this share of the time of one that does the work of both. Each loop adds to
+# the time and the memory of compiling.
+_SECOND_LOOP = 0.85
 
 
 @dataclass
@@ -74,9 +77,7 @@ class Grouper:
                 continue
             growth = Growth(self, grouping, pinned, first)
             if groups := growth.groups(pending if self._merges_loops else []):
-                best = groups[0]
-                if len(groups) > 1:
-                    best = min(groups, key=lambda g: seconds(g) * (1 + growth.share_left_over(g, pending)))
+                best = growth.best_of(groups, pending, seconds)
                 grouping.groups.append(best)
                 pending = [node for node in pending if node not in best.sinks]
                 continue
@@ -130,11 +131,28 @@ class Growth:
             return [min(self.blockers, key=lambda value: value.nbytes)]
         return [value for value in touched(self._first) if value in self.recipes]
 
-    def share_left_over(self, group: Group, pending: Sequence[Node]) -> float:
-        """The time to compute the recipes again for the sinks outside this loop, against the loop's own."""
-        left = [node for node in pending[: len(group.sinks) + _MOST_REFUSALS] if node not in group.sinks]
-        nodes = post_order(left, lambda node: [value.node for value in node.inputs if value in self.recipes])
-        return sum(map(self.grouper.seconds, nodes)) / group.seconds
+    def best_of(
+        self, groups: list[Group], pending: Sequence[Node], seconds: Callable[[Group], float]
+    ) -> Group:
+        """The fastest, with the time to compute its recipes again for the sinks that it leaves out."""
+
+        def with_left_over(group: Group, sinks: Iterable[Node]) -> float:
+            left = [node for node in sinks if node not in group.sinks]
+            nodes = post_order(left, lambda node: [v.node for v in node.inputs if v in self.recipes])
+            return seconds(group) * (1 + sum(map(self.grouper.seconds, nodes)) / group.seconds)
+
+        def is_needless(group: Group) -> bool:
+            """It only fills tensors, and another loop does so too, on its way, at little more cost."""
+            return not group.reductions and any(
+                other.sinks.keys() > group.sinks.keys()
+                and _SECOND_LOOP * seconds(other) <= with_left_over(group, other.sinks)
+                for other in groups
+            )
+
+        groups = [group for group in groups if not is_needless(group)]
+        if len(groups) == 1:
+            return groups[0]
+        return min(groups, key=lambda g: with_left_over(g, pending[: len(g.sinks) + _MOST_REFUSALS]))
 
     def block(self, value: Value, node: Node) -> None:
         value = self.pinned.get(value, value)
