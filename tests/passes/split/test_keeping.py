@@ -20,8 +20,8 @@ def step(activation, is_centred=False):
     return with_gradients(loss)
 
 
-def temporary_bytes(function):
-    module = function.experimental_get_compiler_ir(*ARGS)("optimized_hlo_proto_serialized")
+def temporary_bytes(function, args=ARGS):
+    module = function.experimental_get_compiler_ir(*args)("optimized_hlo_proto_serialized")
     buffers = hlo_pb2.HloProto.FromString(module).buffer_assignment.buffer_allocations
     return sum(b.size for b in buffers if not (b.is_entry_computation_parameter or b.maybe_live_out))
 
@@ -30,8 +30,8 @@ def barriers(rewritten):
     return op_counts(rewritten.function.get_concrete_function(*ARGS).graph.as_graph_def())[BARRIER]
 
 
-def written_peak(fn):
-    return plan(fn, *ARGS, disable_passes="all").peak
+def written_peak(fn, args=ARGS):
+    return plan(fn, *args, disable_passes="all").peak
 
 
 @pytest.mark.parametrize("is_centred", [False, True])
@@ -41,6 +41,13 @@ def test_the_compiler_s_buffers_are_within_the_limit(activation, is_centred):
     limit = int(0.6 * written_peak(fn))
     rewritten = check(fn, *ARGS, memory_limit=limit)
     assert limit / 4 < temporary_bytes(rewritten.function) <= limit
+
+
+def test_a_single_layer_with_checkpoints_is_within_the_limit():
+    fn, args = step(tf.nn.selu, is_centred=True), ARGS[:2]
+    limit = int(0.85 * written_peak(fn, args))
+    rewritten = check(fn, *args, memory_limit=limit)
+    assert not rewritten.loops and temporary_bytes(rewritten.function, args) <= limit
 
 
 def test_a_network_that_just_fits_gets_barriers_and_nothing_else():

@@ -12,12 +12,11 @@ from tf_xopt.passes.same_bits.marking import without_idle_tags
 from tf_xopt.passes.same_bits.meetings import is_marked
 from tf_xopt.passes.split import notes, tuning, verify
 from tf_xopt.passes.split.emit import Emitter
-from tf_xopt.passes.split.emit.keeping import with_kept_values
+from tf_xopt.passes.split.emit.keeping import with_barriers
 from tf_xopt.passes.split.plan.planner import Planner
 
 _MOST_REPLANS = 3
 _MARGIN = 0.97
-_ROOMY = 1 / 4  # of the budget. A plan within it fits whatever XLA chooses to keep
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -36,10 +35,8 @@ def run(graph: Graph, context: Context) -> Graph:
     for replans in range(_MOST_REPLANS + 1):
         # The same-bits verifier tells two computations apart by their nodes, so they must not share any.
         emitter = Emitter(planner.tile_ceiling, shares_bodies=not is_marked(plan.graph))
-        result = emitted = emitter.graph(plan)
-        # Barriers have no gradient, and a stored model keeps its own as long as it is not split.
-        if plan.price.peak > _ROOMY * budget and (plan.changes_graph or not context.is_stored):
-            result = everywhere(emitted, context, with_kept_values)
+        emitted = emitter.graph(plan)
+        result = with_barriers(emitted, plan, context)
         is_last = not plan.fits or context.is_probe or replans == _MOST_REPLANS
         if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
             break

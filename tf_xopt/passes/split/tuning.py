@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from tf_xopt.cost.heap import peak_bytes
@@ -13,6 +14,7 @@ from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Candidate, Context, Note
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.split.emit import Emitter
+from tf_xopt.passes.split.emit.keeping import with_barriers
 from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Step
 from tf_xopt.passes.split.plan.planner import Effort, Planner
 from tf_xopt.passes.split.plan.pricing import priced
@@ -24,8 +26,10 @@ from tf_xopt.rules import Kind, rule_for
 _MOST_TILINGS = 14
 _NARROW_PENALTY = 1.3  # the expected slowdown of a narrow tile that is not turned
 
+_Finish = Callable[[Graph], Graph]  # what is done to a graph after it is emitted
 
-def tuned(plan: Plan, planner: Planner, context: Context) -> tuple[Plan, list[Note]]:
+
+def tuned(whole: Plan, planner: Planner, context: Context) -> tuple[Plan, list[Note]]:
     """The plan with its loops tuned, outermost first, and a note on each that could not be."""
     notes: list[Note] = []
 
@@ -40,7 +44,7 @@ def tuned(plan: Plan, planner: Planner, context: Context) -> tuple[Plan, list[No
             return replace(step, nested=tuple(tune(nested, planner) for nested in step.nested))
         if not isinstance(step, Loop) or any(has_extents(value.type.shape) for value in step.body.operands):
             return step
-        loop = _fastest(step, plan, planner, context)
+        loop = _fastest(step, plan, whole, planner, context)
         if isinstance(loop, str):
             notes.append(Note(Entry.LEFT_ALONE, f"a loop was not tuned: {loop}"))
             loop = step
@@ -49,20 +53,21 @@ def tuned(plan: Plan, planner: Planner, context: Context) -> tuple[Plan, list[No
         inner = loop.inner and tune(loop.inner, planner.inside_loop(planner.tile_ceiling))
         return replace(loop, inner=inner) if inner and inner.fits else loop
 
-    return tune(plan, planner), notes
+    return tune(whole, planner), notes
 
 
-def _fastest(planned: Loop, plan: Plan, planner: Planner, context: Context) -> Loop | str:
+def _fastest(planned: Loop, plan: Plan, whole: Plan, planner: Planner, context: Context) -> Loop | str:
     """The loop that measures best, or why none was measured. The planned one is the first candidate."""
     assert context.tuner is not None
     backend, room = plan.backend, planned.room
     model = LoopModel(planned.body, fused_values(plan.graph, backend), backend, planner.threshold < math.inf)
     sizer = replace(planner, effort=Effort()).sizer(planned.body, model)
     others = (sizer.loop(tiling, room) for tiling in sizer.tilings(room)[1:_MOST_TILINGS])
+    finish = functools.partial(with_barriers, plan=whole, context=replace(context, backend=backend))
     found: dict[tuple[int, bool, bool], tuple[Loop, Candidate]] = {}
     for turned in (planned, *(loop for loop in others if sum(loop.footprint) <= room)):
         upright = replace(turned, is_turned=False, seconds=turned.seconds * _NARROW_PENALTY)
-        first, second = (_candidate(loop, plan, planner.tile_ceiling) for loop in (turned, upright))
+        first, second = (_candidate(loop, plan, planner.tile_ceiling, finish) for loop in (turned, upright))
         is_narrow = _shapes(first.trip) != _shapes(second.trip)
         for loop, candidate in [(turned, first), (upright, second)][: 1 + is_narrow]:
             found.setdefault((loop.tile, bool(loop.inner), loop.is_turned), (loop, candidate))
@@ -75,7 +80,7 @@ def _shapes(trip: Graph) -> list[tuple[Size, ...] | None]:
     return [value.type.shape for node in trip.nodes for value in node.outputs]
 
 
-def _candidate(loop: Loop, plan: Plan, ceiling: float) -> Candidate:
+def _candidate(loop: Loop, plan: Plan, ceiling: float, finish: _Finish) -> Candidate:
     trip = Emitter(ceiling, shares_bodies=False).trip(loop, loop.tile, loop.inner, plan.backend)
     nodes = [node for graph in trip.walk() for node in graph.nodes if rule_for(node)]
     largest = max((node.output for node in nodes if node.inputs), key=lambda value: value.nbytes)
@@ -93,10 +98,10 @@ def _candidate(loop: Loop, plan: Plan, ceiling: float) -> Candidate:
             if rule
         ),
     )
-    return Candidate(facts, trip, functools.partial(_sample, loop, plan, ceiling))
+    return Candidate(facts, trip, functools.partial(_sample, loop, plan, ceiling, finish))
 
 
-def _sample(loop: Loop, plan: Plan, ceiling: float, trips: int) -> tuple[Graph, int, int]:
+def _sample(loop: Loop, plan: Plan, ceiling: float, finish: _Finish, trips: int) -> tuple[Graph, int, int]:
     """The loop alone, with the very body that will run, and no more than this many trips."""
     backend, trips = plan.backend, min(trips, number(loop.division.trips))
     rewriter = Rewriter(Graph("", [], [], []), backend.is_compiled)
@@ -104,7 +109,6 @@ def _sample(loop: Loop, plan: Plan, ceiling: float, trips: int) -> tuple[Graph, 
     emitter = Emitter(ceiling, shares_bodies=False)
     node = emitter.loop(rewriter, loop, Division(loop.tile, 0, trips), rewriter.ints(0), backend)
     states = node.outputs[: len(node.outputs) - len(loop.body.operands)]
-    graph = unmarked(
-        rewriter.finish("candidate", [value for value in states if value.dtype.is_plain]), backend
-    )
+    emitted = rewriter.finish("candidate", [value for value in states if value.dtype.is_plain])
+    graph = unmarked(finish(emitted), backend)
     return graph, trips, peak_bytes(graph, backend)
