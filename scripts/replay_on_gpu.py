@@ -44,13 +44,16 @@ def find_device(is_imagined):
 
 
 def compiled(text, device, is_imagined):
+    """The executable, and what to say of how it was compiled."""
     try:
-        return compiled_with({}, text, device, is_imagined)
+        return compiled_with({}, text, device, is_imagined), ""
     except RuntimeError as error:
         if "output tile sizes" not in str(error):
             raise
         # The compiler's Triton emitter fails on some products, in stock programs too. cuBLAS takes them.
-        return compiled_with({"xla_gpu_enable_triton_gemm": False}, text, device, is_imagined)
+        return compiled_with(
+            {"xla_gpu_enable_triton_gemm": False}, text, device, is_imagined
+        ), " without Triton"
 
 
 def compiled_with(flags, text, device, is_imagined):
@@ -109,9 +112,9 @@ def replay(folder, device, is_imagined):
             continue
         try:
             print(f"compiling {folder.name}, {engine}", file=sys.stderr, flush=True)
-            executable = compiled((folder / f"{engine}.mlir").read_text(), device, is_imagined)
+            executable, how = compiled((folder / f"{engine}.mlir").read_text(), device, is_imagined)
             size = executable.get_compiled_memory_stats().temp_size_in_bytes
-            cell = f"{engine} {size / 1e6:.1f} MB"
+            cell = f"{engine} {size / 1e6:.1f} MB{how}"
             is_sound &= engine != "tf_xopt" or size <= manifest["limit"]
             if size > capacity:
                 cell += ", more than the card has"

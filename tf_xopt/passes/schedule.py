@@ -35,8 +35,9 @@ def arranged(graph: Graph, context: Context, budget: float) -> Graph:
     if "schedule" not in context.enabled or (unheld <= budget and not context.options.HasField("scheduler")):
         return graph
     # A stored graph also has initialisers and training steps, which its outputs must never wait for.
-    exempt = frozenset(graph.nodes if context.is_stored else ())
-    exempt = exempt and exempt.difference(replace(graph, effects=[]).pruned().nodes)
+    exempt: frozenset[Node] = frozenset()
+    if context.is_stored:
+        exempt = frozenset(graph.nodes).difference(replace(graph, effects=[]).pruned().nodes)
     scheduler = context.options.scheduler
     if backend.has_predictable_order and not context.options.HasField("scheduler"):
         # Holding the bodies of loops costs time on every trip, so it comes last.
@@ -77,10 +78,8 @@ def _hold_one(
     budget: float = 0,
 ) -> Graph:
     """Leaves the nested graphs as they are."""
-    order, waits = order_to_hold(graph, heap_of(graph, backend, is_loop_body), scheduler, budget, exempt) or (
-        [],
-        {},
-    )
+    heap = heap_of(graph, backend, is_loop_body)
+    order, waits = order_to_hold(graph, heap, scheduler, budget, exempt) or ([], {})
     overlapping = {node for node in order if backend.concurrent_trips(node) > 1}
     if not waits and not overlapping:
         return graph
