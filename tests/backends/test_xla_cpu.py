@@ -217,3 +217,41 @@ def test_the_indices_for_a_max_pool_s_gradient_are_made_only_when_it_runs():
     module = rewritten.function.experimental_get_compiler_ir(*args)("optimized_hlo")
     assert "s32[4,65,65,8]" not in module[module.index("\nENTRY") :]
     assert "conditional(" in module
+
+
+def upsampled(y, kernel, stride):
+    shape = [y.shape[0], *(stride * n for n in y.shape[1:-1]), kernel.shape[-2]]
+    return tf.nn.conv_transpose(y, kernel, shape, stride)
+
+
+# The megabytes are the growth of the resident set while stock runs the op.
+@pytest.mark.parametrize(
+    ("operand", "kernel", "stride", "dtype", "megabytes"),
+    [
+        ((2, 128, 128, 8), (7, 7, 16, 8), 2, "float32", 102),
+        ((2, 128, 128, 8), (7, 7, 16, 8), 2, "float16", 102),
+        ((2, 20000, 8), (25, 16, 8), 4, "float32", 64),
+        ((2, 128, 128, 8), (7, 7, 16, 8), 1, "float32", 1),
+        ((2, 128, 128, 8), (7, 7, 16, 8), 2, "float64", 0),
+        ((1, 32, 32, 32, 8), (4, 4, 4, 8, 8), 2, "float32", 8),
+    ],
+)
+def test_a_transposed_convolution_is_priced_with_its_patches(operand, kernel, stride, dtype, megabytes):
+    function = tf_xopt.function(lambda y, k: upsampled(y, k, stride), disable_passes="all")
+    report = function.explain(tf.TensorSpec(operand, dtype), tf.TensorSpec(kernel, dtype))
+    assert megabytes <= report.peak_bytes_before / 1e6 < megabytes + 25
+
+
+def test_a_decoder_is_split_where_only_its_patches_pass_the_limit():
+    def decoder(y, kernel):
+        return tf.reduce_sum(tf.tanh(upsampled(y, kernel, 2)), -1)
+
+    args = normal(4, 32, 32, 4), normal(7, 7, 8, 4) / 10  # 0.5 MB of image, and 6.4 MB of patches
+    assert check(decoder, *args, memory_limit="4MB").loops
+    assert not check(decoder, *args, memory_limit="16MB").loops
+
+
+def test_a_refusal_counts_the_patches():
+    function = tf_xopt.function(lambda y, k: upsampled(y, k, 2), memory_limit="4MB")
+    with pytest.raises(tf_xopt.MemoryLimitError, match=r"Conv2DBackpropInput .* needs 6\.95 MB of working"):
+        function.explain(tf.TensorSpec([4, 32, 32, 4]), tf.TensorSpec([7, 7, 8, 4]))

@@ -163,7 +163,7 @@ class Backend(abc.ABC):
     def convolution_bytes(self, node: Node) -> int:
         return traits.largest_tensor(node)
 
-    def library_bytes(self, node: Node) -> int:
+    def library_bytes(self, node: Node, is_lowered: bool = False) -> int:
         """What libraries allocate for an op on their own. It stays resident, so it adds to the peak."""
         return 0
 

@@ -34,14 +34,14 @@ def _culprit(plan: Plan, scheduler: str | None) -> str:
         pricer = Pricer(plan, scheduler)
         heap, run = pricer.simulate(plan.steps)
         node, live = run.order[run.peak_step], heap.live_at_peak(run)
-        working = heap.footprints[node].working
+        working, library = heap.footprints[node]
         if live and sum(value.nbytes for value in live) >= working:
             break
         if node not in pricer.sketch.runners:
             return (
                 f"{node.op} {node.origin.name!r} on {', '.join(str(x.type) for x in node.inputs)}"
-                f"{at(node.origin.locate())} needs {format_size(working)} of working memory, and cannot be "
-                "split further"
+                f"{at(node.origin.locate())} needs {format_size(working + library)} of working memory, and "
+                "cannot be split further"
             )
         plan = max(
             _plans_in(plan, pricer.sketch.runners[node]),

@@ -10,7 +10,12 @@ from tf_xopt.backends.backend import Lowering, Place, Views
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.backends.xla import Xla
 from tf_xopt.backends.xla_cpu import depthwise
-from tf_xopt.backends.xla_cpu.convolutions import fast_form_bytes, is_slow_as_written, with_fast_convolutions
+from tf_xopt.backends.xla_cpu.convolutions import (
+    fast_form_bytes,
+    is_slow_as_written,
+    patch_bytes,
+    with_fast_convolutions,
+)
 from tf_xopt.backends.xla_cpu.counters import with_fenced_counters
 from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
 from tf_xopt.backends.xla_cpu.folding import with_folded_products
@@ -55,8 +60,10 @@ class XlaCpu(Xla):
             return node.inputs[1]
         return node.inputs[0] if node.op in KERNEL_GRADIENTS else None
 
-    def library_bytes(self, node: Node) -> int:
+    def library_bytes(self, node: Node, is_lowered: bool = False) -> int:
         rule = rule_for(node)
+        if rule and node.op in IMAGE_GRADIENTS:
+            return 0 if is_lowered else patch_bytes(node)
         if rule is None or not node.inputs or not node.inputs[0].dtype.is_inexact:
             return 0
         if node.op in CONVOLUTIONS:  # it packs the operand that slides
@@ -73,9 +80,13 @@ class XlaCpu(Xla):
         return 3 * node.inputs[0].nbytes // 2 if maker in (Kind.ELEMENTWISE, Kind.CONTRACTION) else 0
 
     def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
-        sizes = (size for node, size in blocks if node.op in CONVOLUTIONS)
-        kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if _LEAST_HOLE <= size < _MAPPED_AFRESH))
-        return _HOLES * kept[-1] if len(kept) == _MANY_BLOCKS else 0
+        taken = [(node, size) for node, size in blocks if node.op in CONVOLUTIONS]
+        kept = heapq.nlargest(_MANY_BLOCKS, (n for _, n in taken if _LEAST_HOLE <= n < _MAPPED_AFRESH))
+        if len(kept) == _MANY_BLOCKS:
+            return _HOLES * kept[-1]
+        # Patches that are mapped afresh do not reuse the block that another convolution left.
+        is_mapped = any(node.op in IMAGE_GRADIENTS and n >= _MAPPED_AFRESH for node, n in taken)
+        return kept[0] if kept and is_mapped else 0
 
     def lowered_bytes(self, node: Node) -> int:
         return fast_form_bytes(node)

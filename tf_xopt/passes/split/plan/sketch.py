@@ -57,7 +57,8 @@ class Sketch:
         """For an op in a trip. Its lowered form holds its largest tensor twice, before and after a copy."""
         if (lowered := self.backend.lowered_bytes(stand_in)) or scratch is not None:
             own = self.backend.scratch_bytes(stand_in) if scratch is None else scratch
-            self.footprints[stand_in] = Footprint(own + 2 * lowered, self.backend.library_bytes(stand_in))
+            library = self.backend.library_bytes(stand_in, is_lowered=lowered > 0)
+            self.footprints[stand_in] = Footprint(own + 2 * lowered, library)
 
 
 class PlanSketch(Sketch):
