@@ -153,7 +153,8 @@ _FOR_SEQUENCES = {**_FOR_BOTH, "attention": _attention, "scan": _scan, "recurren
 def _first_shape(rng, is_image):
     batch, channels = int(rng.choice([1, 1, 2, 5, 8, 12])), int(rng.choice([2, 3, 4]))
     if is_image:
-        return [batch, int(rng.choice([16, 23, 32, 47, 64])), int(rng.choice([8, 11, 16])), channels]
+        image = [int(rng.choice([16, 23, 32, 47, 64])), int(rng.choice([8, 11, 16])), channels]
+        return [min(batch, _MOST_ELEMENTS // math.prod(image)), *image]
     return [max(batch, int(rng.choice([1, 16]))), int(rng.choice([17, 24, 40, 61])), channels]
 
 
