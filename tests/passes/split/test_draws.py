@@ -36,9 +36,14 @@ def test_a_stored_dropout_mask_is_made_by_the_loop_that_first_uses_it():
         attended = tf.nn.experimental.stateless_dropout(weights, 0.25, seed) @ x
         return tf.reduce_sum(tf.sin(attended / tf.reduce_max(attended)))
 
-    rewritten = check(with_gradients(loss), normal(8, 12, 625, 32), SEED, memory_limit="200MB")
+    fn, args = with_gradients(loss), (normal(8, 12, 625, 32), SEED)
+    rewritten = plan(fn, *args, memory_limit="200MB")
     assert len(rewritten.outer_loops) == 2
     assert "'stateless_dropout/GreaterEqual', 'matmul_1'" in rewritten.messages("split")[0]
+    # A smaller input gets another plan, and at this size the bounds on rounding of `check` take 20 GB.
+    stock = tf.function(fn, jit_compile=True)
+    for got, want in zip(*(tf.nest.flatten(f(*args)) for f in (rewritten.function, stock))):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5 * np.abs(want).mean())
 
 
 @pytest.mark.parametrize("axis", [0, 1])
