@@ -16,7 +16,7 @@ from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.rules import traits
-from tf_xopt.rules.neural import IMAGE_GRADIENTS, KERNEL_GRADIENTS
+from tf_xopt.rules.neural import IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches it lays out at a time
 # glibc cannot fit an aligned block into the hole that an equal one left, so blocks between these sizes pin
@@ -52,10 +52,11 @@ class Executor(Backend):
         is_gradient = is_for_kernel or node.op in IMAGE_GRADIENTS
         if not is_gradient or not self._is_on_cpu or node.op.startswith("Depthwise"):
             return least
-        kernel, gradient = node.output if is_for_kernel else node.inputs[1], node.inputs[2]
+        convolution = Convolution.of(node)
+        kernel, gradient = convolution.kernel, convolution.result
         if not (kernel.is_static and gradient.is_static and gradient.size):
             return least
-        patches = gradient.nbytes * planned(kernel.size) // planned(kernel.shape[-1]) ** 2
+        patches = convolution.patch_elements * gradient.dtype.size
         of_one_image = patches // planned(gradient.shape[0])
         return max(
             least, min(patches, max(_PATCH_BYTES, 2 * of_one_image)) if is_for_kernel else of_one_image

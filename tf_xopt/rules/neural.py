@@ -84,6 +84,11 @@ class Convolution(NamedTuple):
     def flops(self) -> int:
         return planned(2 * self.result.size * self.kernel.size // self.result.shape[self.channel_axis])
 
+    @property
+    def patch_elements(self) -> int:
+        """Of all the windows of the image, side by side, if its channels are not in groups."""
+        return planned(self.result.size) * planned(self.kernel.size) // planned(self.kernel.shape[-1]) ** 2
+
     def labels(self) -> tuple[Labels, Labels, Labels]:
         """For the image, the kernel and the result. The batch and the spatial axes have their own numbers."""
         channel, rank = self.channel_axis, self.image.rank

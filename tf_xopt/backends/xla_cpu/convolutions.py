@@ -46,12 +46,12 @@ def is_slow_as_written(node: Node) -> bool:
 def patch_bytes(node: Node) -> int:
     """To undo a stride in one or two dimensions, XLA stores every window of the image and adds them up."""
     convolution = Convolution.of(node)
-    _, image, kernel, result = convolution
+    _, image, kernel, _ = convolution
     if node.op != "Conv2DBackpropInput" or convolution.is_grouped or image.dtype.accumulator.size != 4:
         return 0
     if max(node.attrs["strides"]) == 1 or max(node.attrs.get("dilations", [1])) > 1 or not kernel.size:
         return 0
-    return 4 * planned(result.size) * planned(kernel.size) // planned(kernel.shape[-1]) ** 2
+    return 4 * convolution.patch_elements
 
 
 def fast_form_bytes(node: Node) -> int:
