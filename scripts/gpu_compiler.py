@@ -65,6 +65,8 @@ def compiled_with(flags, text, device, is_imagined):
 
 
 def main():
+    # Buffers are assigned before any code is made, and the assembler can take minutes to optimise a kernel.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
     device = find_device(is_imagined=True)
     for line in sys.stdin:
         try:
