@@ -72,9 +72,7 @@ def main():
         help="files of earlier figures; the first gets the new ones",
     )
     parser.add_argument("--recorded_only", action="store_true", help="leave out what has no figure yet")
-    parser.add_argument(
-        "--fit", action="store_true", help="rewrite these ops' figures in the table, and stop"
-    )
+    parser.add_argument("--fit", action="store_true", help="fill in or raise the table's figures, and stop")
     arguments = parser.parse_args()
     if unknown := set(arguments.ops) - set(USES):
         parser.error(f"tests/memory/ops.py has no use of {min(unknown)}")
@@ -92,7 +90,7 @@ def main():
         cases = random.Random(arguments.seed).sample(cases, min(arguments.sample, len(cases)))
     figures, ended = measured(cases, arguments)
     if arguments.fit:
-        return fitting.write_table(figures, is_whole=len(set(arguments.types)) == len(TYPES))
+        return fitting.write_table(figures)
     under = 0
     for case, taken in figures.items():
         if taken.total > meters.SLACK and taken.total > (model := sweep.predicted(case).total) + meters.SLACK:

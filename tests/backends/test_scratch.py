@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 from harness import check, normal, plan
-from memory.fitting import Excess, fewest_copies
+from memory.fitting import Excess, fewest_copies, raised
 from memory.meters import buffer_bytes
 from memory.ops import USES
 
@@ -72,3 +72,16 @@ def test_the_singular_values_of_a_tall_matrix_take_a_square_one_under_xla_alone(
 )
 def test_the_fit_puts_scratch_space_down_to_the_size_that_explains_it(samples, copies):
     assert fewest_copies([Excess(*sample) for sample in samples]) == copies
+
+
+@pytest.mark.parametrize(
+    ("sample", "copies"),
+    [
+        ((4.3e6, 4e6, 0), (1, 0)),
+        ((8e6, 4e6, 0), (2.5, 0)),
+        ((8e6, 4e6, 2e6), (1, 3)),
+        ((0, 4e6, 2e6), (1, 0)),
+    ],
+)
+def test_a_figure_rises_only_for_more_than_noise(sample, copies):
+    assert raised(Meter.EXECUTOR, (1, 0), [Excess(*sample)]) == copies

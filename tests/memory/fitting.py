@@ -17,7 +17,7 @@ TABLE = Path(scratch.__file__).with_name("scratch.csv")
 # An excess counts from half the slack on, or in XLA's exact figures beyond a few small buffers.
 _NOISE, _SMALL_BUFFERS = meters.SLACK // 2, 2**16
 _EXACT = Meter.XLA_CPU, Meter.OLD_XLA_CPU, Meter.XLA_GPU
-_SPREAD = 1.25  # what the threads of a factorisation hold at once differs this much between runs
+_SPREAD = 1.25  # what the threads of an op, such as a factorisation, hold at once differs between runs
 
 
 class Excess(NamedTuple):
@@ -44,11 +44,7 @@ def excesses(case, taken):
         known = _parts(case, sweep.predicted(case))
     sizes = scratch.sizes_of(sweep.node_of(case))
     beyond = {meter: nbytes - known[meter] for meter, nbytes in _parts(case, taken).items()}
-    spread = _SPREAD if case.op in traits.MATRIX_KERNEL else 1
-    return {
-        meter: Excess(n * _counts(meter, n) * (1 if meter in _EXACT else spread), *sizes)
-        for meter, n in beyond.items()
-    }
+    return {meter: Excess(n * _counts(meter, n), *sizes) for meter, n in beyond.items()}
 
 
 def _rounded_up(copies):
@@ -73,7 +69,24 @@ def fewest_copies(samples):
     )
 
 
-def _fitted(figures):
+def _with_spread(meter, samples):
+    return samples if meter in _EXACT else [x._replace(nbytes=_SPREAD * x.nbytes) for x in samples]
+
+
+def raised(meter, copies, samples):
+    """Where the op names a second size, that is taken for the cause, as its largest tensor has no bound."""
+    first, second = copies
+    over = [x for x in samples if x.nbytes > first * x.first + second * x.second + meters.SLACK]
+    for x in _with_spread(meter, over):
+        if x.second:
+            second = max(second, _rounded_up((x.nbytes - first * x.first) / x.second))
+        else:
+            first = max(first, _rounded_up(x.nbytes / x.first))
+    return first, second
+
+
+def _samples(figures):
+    """By meter, op and type."""
     groups, samples = defaultdict(dict), defaultdict(list)
     for case, taken in figures.items():
         groups[case.back_end, case.op, case.dtype][case] = taken
@@ -86,21 +99,24 @@ def _fitted(figures):
                 found, computed = excesses(case, taken), scratch.type_of(sweep.node_of(case))
             for meter, excess in found.items():
                 samples[meter, op, computed].append(excess)
-    fitted = defaultdict(dict)
-    for (meter, op, dtype), found in samples.items():
-        fitted[meter, op][dtype] = fewest_copies(found)
-    return fitted
+    return samples
 
 
 def _cell(copies):
     return "" if copies is None else f"{copies[0]:g}" + f"+{copies[1]:g}" * bool(copies[1])
 
 
-def write_table(figures, is_whole):
-    """Other ops and back ends keep their figures. So does any filled cell, unless all types ran."""
-    table = {(meter, op): types for meter in Meter for op, types in scratch.COPIES[meter].items()}
-    for key, types in _fitted(figures).items():
-        table[key] = types if is_whole else types | table.get(key, {})
+def write_table(figures):
+    """Fills empty cells, and raises those that are too low. None falls, as it covers earlier runs too."""
+    table = {(meter, op): dict(types) for meter in Meter for op, types in scratch.COPIES[meter].items()}
+    for (meter, op, dtype), samples in _samples(figures).items():
+        cells = table.setdefault((meter, op), {})
+        if dtype in cells:
+            cells[dtype] = raised(meter, cells[dtype], samples)
+        else:
+            cells[dtype] = fewest_copies(
+                _with_spread(meter, samples) if op in traits.MATRIX_KERNEL else samples
+            )
     with TABLE.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["op", "types", *(meter.value for meter in Meter)])
