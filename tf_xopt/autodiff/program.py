@@ -29,7 +29,7 @@ from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.generators import Generators, draws_in
 from tf_xopt.runtime.memory_check import Checked
 from tf_xopt.runtime.source import Source, spec_of
-from tf_xopt.tf_internals import Concrete, Tensor, placement
+from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
 from tf_xopt.tuning.tuner import tuner_for
 
 Saved = Mapping[Key, Tensor]
@@ -79,7 +79,7 @@ class Program:
         self, inputs: list[Tensor], saved: Saved, generators: Generators | None = None
     ) -> list[Tensor]:
         """Runs on flat tensors, and makes the call known to any tape."""
-        watched = tf_internals.watched(inputs)
+        watched = tapes.watched(inputs)
         if not tf.executing_eagerly():
             return self._call_in_graph(inputs, saved, watched)
         if watched is None:
@@ -87,7 +87,7 @@ class Program:
         if self._is_left_to_tensorflow(watched, generators):
             return tf_internals.call_stock_flat(self.source.concrete, inputs)
         outputs, pullback = self.with_pullback(inputs, saved, watched, generators)
-        tf_internals.record_call(outputs, inputs, pullback)
+        tapes.record_call(outputs, inputs, pullback)
         return outputs
 
     def with_pullback(
@@ -147,7 +147,7 @@ class Program:
             if len(op.outputs) == len(outputs) and self._is_left_to_tensorflow(watched):
                 setattr(op, _STOCK, True)
             if hasattr(op, _STOCK):
-                return tf_internals.stock_gradient(self.source.concrete, op, upstream)
+                return tapes.stock_gradient(self.source.concrete, op, upstream)
             derivative = self._derivative(watched)
             if derivative is None:
                 raise NotImplementedError(f"tf_xopt: {self._graph.name}: {_NO_DERIVATIVE}")
@@ -155,16 +155,16 @@ class Program:
             if not self._order and derivative.reads:
                 keys = tuple(residuals.offered(self._graph))
                 if len(op.outputs) == len(outputs):
-                    tf_internals.retarget(op, self._function(keys))
+                    tapes.retarget(op, self._function(keys))
                 values = dict(zip(keys, op.outputs[len(outputs) :]))
             with devices.only_under(scope):
                 return derivative(list(op.inputs[:count]), op.outputs, upstream, values)
 
-        tf_internals.set_gradient(
+        tapes.set_gradient(
             call, lambda op, *upstream: [*gradient(op, upstream, (True,) * count), *[None] * len(self._reads)]
         )
         if watched is not None:
-            tf_internals.record_call(outputs, inputs, lambda *upstream: gradient(call, upstream, watched))
+            tapes.record_call(outputs, inputs, lambda *upstream: gradient(call, upstream, watched))
         return outputs
 
     def _is_left_to_tensorflow(self, watched: tuple[bool, ...], generators: Generators | None = None) -> bool:

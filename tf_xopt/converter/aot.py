@@ -28,6 +28,7 @@ from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
 from tf_xopt.runtime.source import runnable
 from tf_xopt.sizes import format_size
+from tf_xopt.tf_internals import ahead_of_time
 
 _FILES = ("build.sh", "model.h", "model.o", "model_metadata.o", "model_constants.o")
 _USAGE = "# Usage: build.sh YOUR_SOURCES... -o PROGRAM"
@@ -105,7 +106,7 @@ def _frozen(model: Model, given: models.Pins, key: str | None) -> Frozen:
             if node.op == "VarHandleOp" and tf.as_dtype(node.attr["dtype"].type) == tf.string:
                 raise ValueError(f"it needs the asset or text variable {node.name!r}, and XLA has no strings")
         tags = model.meta_graphs[0].meta_info_def.tags
-        graph_def = tf_internals.freeze(str(model.file.parent), tags, graph_def, nodes)
+        graph_def = ahead_of_time.freeze(str(model.file.parent), tags, graph_def, nodes)
     graph_def = tf.compat.v1.graph_util.extract_sub_graph(graph_def, nodes)
     if any(node.op in ("VarHandleOp", "VariableV2") for node in graph_def.node):
         raise ValueError("it has variables but not their values; freeze it, or give a SavedModel")
@@ -158,7 +159,7 @@ def build(original: Frozen, rewritten: Frozen, folder: Path, cpp_class: str) -> 
 
 
 def _compile(frozen: Frozen, folder: Path, cpp_class: str) -> str:
-    config = tf_internals.CompileConfig()
+    config = ahead_of_time.CompileConfig()
     for entries, tensors in ((config.feed, frozen.inputs), (config.fetch, frozen.outputs)):
         for name, tensor in tensors.items():
             entry = entries.add(name=re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII))
@@ -178,7 +179,7 @@ def _compile(frozen: Frozen, folder: Path, cpp_class: str) -> str:
             str(folder / "model"),
         ]
         # In a process of its own, because XLA reads its flags once, and aborts on some graphs.
-        code = "import sys; from tf_xopt import tf_internals; tf_internals.tfcompile(*sys.argv[1:])"
+        code = f"import sys; from {ahead_of_time.__name__} import tfcompile; tfcompile(*sys.argv[1:])"
         environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"}
         run = subprocess.run(
             [sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True

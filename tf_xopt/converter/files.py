@@ -16,7 +16,8 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from tf_xopt.converter.output import files_in
-from tf_xopt.tf_internals import CompileConfig, SavedModel
+from tf_xopt.tf_internals import SavedModel
+from tf_xopt.tf_internals.ahead_of_time import CompileConfig
 
 GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".prototxt", ".txtpb")

@@ -31,7 +31,7 @@ from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.devices import Device
 from tf_xopt.runtime.generators import Generators
 from tf_xopt.runtime.source import Source, UnreadableError, runnable, type_of
-from tf_xopt.tf_internals import Concrete, Tensor, placement
+from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
 
 _TRACE = "_xopt_trace"
 has_rewritten = threading.Event()  # any function, in this process
@@ -134,7 +134,7 @@ class Dispatcher:
             return self._give_up(error)
 
     def _call_eagerly(self, inputs: list[Tensor]) -> list[Tensor]:
-        program, order = self.program(inputs), tf_internals.tape_order(inputs)
+        program, order = self.program(inputs), tapes.tape_order(inputs)
         if not (order or self._unsized or self._deciding):  # all such calls run one function
             return program(inputs, {})
         # TensorFlow instantiates a trace once for each of these.

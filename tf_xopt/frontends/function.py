@@ -16,7 +16,7 @@ from tf_xopt.frontends.shortcuts import Shortcuts
 from tf_xopt.options import FIELDS, from_keywords, nearest, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
-from tf_xopt.tf_internals import Concrete
+from tf_xopt.tf_internals import Concrete, interception
 
 _TRACING_ARGUMENTS = (
     "input_signature", "autograph", "reduce_retracing", "experimental_implements",
@@ -88,7 +88,7 @@ def _calling(concrete: Concrete) -> tuple[dict[str, Any], Callable[..., Any]]:
     return settings, call
 
 
-class XoptFunction(tf_internals.ObservedFunction):
+class XoptFunction(interception.ObservedFunction):
     """What `tf_xopt.function` returns."""
 
     options = Options()

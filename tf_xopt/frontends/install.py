@@ -17,7 +17,7 @@ from tf_xopt.options import from_keywords, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.rules import traits
 from tf_xopt.rules.neural import CONVOLUTIONS
-from tf_xopt.tf_internals import Concrete
+from tf_xopt.tf_internals import Concrete, interception
 
 UNCOMPILED_ADVICE = (
     "Pass --all_functions (in XOPT_FLAGS, or all_functions=True to install) to rewrite uncompiled functions "
@@ -61,10 +61,10 @@ class Installation:
             if _installations:
                 _installations[-1]._activate()
             else:
-                tf_internals.stop_intercepting()
+                interception.stop_intercepting()
 
     def _activate(self) -> None:
-        tf_internals.intercept_all(self._tracing, _calling, self._call_for)
+        interception.intercept_all(self._tracing, _calling, self._call_for)
 
     def _options_for(self, is_compiled: bool | None) -> Options | None:
         options = overlay(with_environment(self._options), Options(jit_compile=bool(is_compiled)))

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_xopt import tf_internals
 from tf_xopt.autodiff.program import Program, Pullback
 from tf_xopt.runtime.generators import Generators
-from tf_xopt.tf_internals import Concrete, Tensor, placement
+from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
 
 # A forward pass whose gradient never runs must not keep its values for ever.
 _MOST_PENDING = 1024
@@ -69,16 +69,16 @@ def call(
         ]
         results = _call_back(backward, operands, [_gradient_dtype(parameters[i]) for i in positions])
         if results:
-            tf_internals.set_gradient(results[0].op, _refuse)
-            tf_internals.record_call(results, [*operands, *inputs], _refuse)
+            tapes.set_gradient(results[0].op, _refuse)
+            tapes.record_call(results, [*operands, *inputs], _refuse)
         for position, result in zip(positions, results):
             if parameters[position].dtype != tf.resource:
                 result.set_shape(inputs[position].shape)
         return [dict(zip(positions, results)).get(i) for i in range(len(inputs))]
 
-    tf_internals.set_gradient(ticket.op, lambda op, *upstream: gradient(upstream, [True] * len(inputs)))
-    if watched := tf_internals.watched(inputs):
-        tf_internals.record_call(outputs, inputs, lambda *upstream: gradient(upstream, watched))
+    tapes.set_gradient(ticket.op, lambda op, *upstream: gradient(upstream, [True] * len(inputs)))
+    if watched := tapes.watched(inputs):
+        tapes.record_call(outputs, inputs, lambda *upstream: gradient(upstream, watched))
     return outputs
 
 

@@ -1,17 +1,15 @@
-"""Every use of TensorFlow's private modules. They are the same from 2.19 to 2.22."""
+"""Every use of TensorFlow's private modules is in this package. They are the same from 2.19 to 2.22."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla import tf2xla_pb2
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import saved_model_pb2
@@ -23,18 +21,10 @@ from tensorflow.python.eager.polymorphic_function import (
     function_type_utils,
     polymorphic_function,
 )
-from tensorflow.python.framework import (
-    auto_control_deps_utils,
-    convert_to_constants,
-    func_graph,
-    kernels,
-    op_def_registry,
-    ops,
-)
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, kernels, op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
     default_gradient,
-    gradients_util,
     handle_data_util,
     resource_variable_ops,
     script_ops,
@@ -52,7 +42,6 @@ Function: Any = polymorphic_function.Function
 ConcreteFunction: Any = concrete_function.ConcreteFunction
 EagerTensor: Any = ops.EagerTensor
 SavedModel: Any = saved_model_pb2.SavedModel
-CompileConfig: Any = tf2xla_pb2.Config
 shape_tuple = EagerTensor._shape_tuple
 stock_call = ConcreteFunction._call_flat
 decorate = tf_decorator.make_decorator
@@ -60,8 +49,6 @@ stop_recording = record.stop_recording
 is_differentiable = backprop_util.IsTrainable
 is_saving = save_context.in_save_context
 zeros_like = default_gradient.zeros_like
-_stock_tracing_options = Function._generate_tracing_options
-_stock_function_call = Function.__call__
 
 # --- Ops
 
@@ -220,91 +207,6 @@ def compiler_ir(concrete: Concrete, is_compiled: bool, args: Any, kwargs: Any) -
     return Function.experimental_get_compiler_ir(holder, *args, **kwargs)
 
 
-class ObservedFunction(Function):
-    """A `tf.function` that reports its traces, and can choose late whether it is compiled."""
-
-    def wants_compilation(self) -> bool:
-        raise NotImplementedError
-
-    def tracing(self, graph: Any) -> None:
-        """Called as a trace starts."""
-
-    def traced(self, concrete: Concrete) -> None:
-        """Called as a trace ends."""
-
-    @property
-    def _jit_compile(self) -> bool:
-        if self._variable_creation_config is None:
-            self._is_compiled = self.wants_compilation()
-        return self._is_compiled
-
-    @_jit_compile.setter
-    def _jit_compile(self, ignored: Any) -> None:
-        pass
-
-    def _generate_tracing_options(self, fn: Any, scope_type: Any) -> Any:
-        return _observed(self, fn, scope_type, self.tracing, self.traced)
-
-
-def _observed(
-    function: Any,
-    fn: Any,
-    scope_type: Any,
-    tracing: Callable[[Any], None],
-    traced: Callable[[Concrete], None],
-) -> Any:
-    options = _stock_tracing_options(function, fn, scope_type)
-    inner, cache = options.python_function, options.function_cache
-
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        tracing(tf.compat.v1.get_default_graph())
-        return inner(*args, **kwargs)
-
-    def add(concrete: Concrete, *rest: Any) -> None:
-        traced(concrete)
-        cache.add(concrete, *rest)
-
-    options.python_function = decorate(inner, announced)
-    options.function_cache = _CacheProxy(cache, add)
-    return options
-
-
-class _CacheProxy:
-    def __init__(self, cache: Any, add: Callable[..., None]) -> None:
-        self._cache, self.add, self.lookup, self.generalize = cache, add, cache.lookup, cache.generalize
-
-    def __len__(self) -> int:
-        return len(self._cache)
-
-
-def intercept_all(
-    tracing: Callable[[Any, Any], None],
-    calling: Callable[[Callable[[], Any]], Any],
-    call_for: Callable[[Concrete], Call | None],
-) -> None:
-    """Reports each stock function's traces and calls, and lets `call_for` take a concrete call over."""
-
-    def intercepted(self: Concrete, tensor_inputs: list[Tensor], captured_inputs: list[Tensor]) -> Any:
-        return (call_for(self) or functools.partial(stock_call, self))(tensor_inputs, captured_inputs)
-
-    def tracing_options(self: Any, fn: Any, scope_type: Any) -> Any:
-        return _observed(
-            self, fn, scope_type, functools.partial(tracing, self._jit_compile), lambda concrete: None
-        )
-
-    ConcreteFunction._call_flat = intercepted
-    Function._generate_tracing_options = tracing_options
-    Function.__call__ = lambda self, /, *args, **kwargs: calling(
-        lambda: _stock_function_call(self, *args, **kwargs)
-    )
-
-
-def stop_intercepting() -> None:
-    ConcreteFunction._call_flat = stock_call
-    Function._generate_tracing_options = _stock_tracing_options
-    Function.__call__ = _stock_function_call
-
-
 # --- New functions
 
 
@@ -403,78 +305,3 @@ def call_stock_flat(concrete: Concrete, inputs: Sequence[Tensor]) -> list[Tensor
     """Calls with flat tensors, leaving gradients to TensorFlow."""
     results = stock_call(concrete, [], list(inputs))
     return [t for t in tf.nest.flatten(results, expand_composites=True) if t is not None]
-
-
-# --- Gradients
-
-
-def tape_order(inputs: Sequence[Tensor]) -> int:
-    """0 with no tape, 1 for first derivatives, else 2. TensorFlow runs another function for each."""
-    return int(gradients_util.PossibleTapeGradientTypes(inputs))
-
-
-def watched(inputs: Sequence[Tensor]) -> tuple[bool, ...] | None:
-    """For each input, whether a tape could ask for its gradient. None if no tape could for any."""
-    order = tape_order(inputs)
-    if order == gradients_util.POSSIBLE_GRADIENT_TYPES_NONE:
-        return None
-    marks = tuple(record.should_record_backprop([t]) for t in inputs)
-    is_first_order = order == gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER
-    return marks if is_first_order and any(marks) else (True,) * len(marks)
-
-
-def record_call(outputs: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[..., Any]) -> None:
-    record.record_operation("XoptCall", list(outputs), list(inputs), backward)
-
-
-def set_gradient(op: Any, gradient: Callable[..., Any]) -> None:
-    """For `tf.gradients`, and for a tape outside the function that holds the op."""
-    op._gradient_function = gradient
-
-
-def stock_gradient(concrete: Concrete, op: Any, upstream: Sequence[Tensor]) -> list[Any]:
-    """Turns the call `op` into one of the unrewritten function, and differentiates that."""
-    return list(concrete._delayed_rewrite_functions._rewrite_forward_and_call_backward(op, *upstream))
-
-
-def retarget(op: Any, concrete: Concrete) -> None:
-    """Makes the call `op` run a function that has the same inputs and more outputs."""
-    function: atomic_function.AtomicFunction = concrete._inference_function
-    added = concrete.graph.outputs[len(op.outputs) :]
-    op.graph._add_function_recursive(function)
-    op._set_func_attr("f", function.name)
-    op._set_type_list_attr("Tout", [t.dtype.as_datatype_enum for t in concrete.graph.outputs])
-    op._add_outputs([t.dtype.as_datatype_enum for t in added], [t.shape for t in added])
-
-
-# --- Ahead of time
-
-
-def freeze(saved_model: str, tags: Sequence[str], graph_def: Any, outputs: Sequence[str]) -> Any:
-    """What these nodes of a SavedModel's graph need, with constants for its variables."""
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.compat.v1.saved_model.load(session, tags, saved_model)
-        return convert_to_constants.convert_variables_to_constants_from_session_graph(
-            session, graph_def, outputs
-        )
-
-
-def tfcompile(graph: str, config: str, cpp_class: str, triple: str, prefix: str) -> None:
-    """Must be the first use of XLA in its process. The code uses one thread, and no library fusions."""
-    from tensorflow.python import _pywrap_tfcompile
-
-    has_constants = "out_constant_buffers_object" in _pywrap_tfcompile.Compile.__doc__
-    flags = " --xla_cpu_multi_thread_eigen=false" + " --xla_cpu_experimental_ynn_fusion_type=" * has_constants
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
-    _pywrap_tfcompile.Compile(
-        graph=graph,
-        config=config,
-        cpp_class=cpp_class,
-        target_triple=triple,
-        entry_point=f"xopt_{cpp_class.replace(':', '_')}",
-        out_header=f"{prefix}.h",
-        out_function_object=f"{prefix}.o",
-        out_metadata_object=f"{prefix}_metadata.o",
-        gen_name_to_index=True,
-        **({"out_constant_buffers_object": f"{prefix}_constants.o"} if has_constants else {}),
-    )
