@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from tf_xopt.backends import einsum_kernel, layouts
+from tf_xopt.backends import einsum_kernel, holes, layouts
 from tf_xopt.backends.backend import Backend, Collector, Lowering, Tiled
 from tf_xopt.backends.extrema import with_guarded_extrema
 from tf_xopt.backends.scratch import Meter
@@ -26,10 +25,6 @@ from tf_xopt.rules.neural import IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches a gradient lays out at a time
 _PATCHES_AT_ONCE = 8 * 10**6  # a convolution too small to share out among threads lays out all of its patches
 _MOST_RUNS = 3  # of reduced and of kept axes
-# glibc cannot fit an aligned block into the hole that an equal one left, so blocks between these sizes pin
-# one hole after another. It maps larger ones afresh, and with smaller ones the waste does not show.
-_LEAST_CHURNED, _MOST_CHURNED, _MOST_HOLES = 2**17, 2**25, 32
-_USUAL_HOLES = 8  # outside our loops, half of each of the largest blocks covers what the margin does not
 
 
 class Executor(Backend):
@@ -88,19 +83,15 @@ class Executor(Backend):
         return max(least, min(patches, at_once) + min(patches, 2 * PACKED_BYTES))
 
     def waste_bytes(self, sizes: Iterable[int]) -> int:
-        """One tensor that is mapped afresh leaves no hole. A second may be the list of its tiles."""
-        largest = heapq.nlargest(_USUAL_HOLES, sizes) if self._is_on_cpu else []
-        largest = largest[1:] if largest and largest[0] >= _MOST_CHURNED else largest
-        return sum(min(size, _MOST_CHURNED) for size in largest if size > _LEAST_CHURNED) // 2
+        return holes.of_tensors(sizes) if self._is_on_cpu else 0
 
     def churn_bytes(self, size: float, trips: int) -> int:
-        is_wasteful = self._is_on_cpu and _LEAST_CHURNED < size < _MOST_CHURNED
-        return int(min(trips, _MOST_HOLES) * size) if is_wasteful else 0
+        return holes.of_loop(size, trips) if self._is_on_cpu else 0
 
     def churn_ceiling(self, tile_bytes: float, trips: int, most_waste: float) -> float:
-        """Smaller tiles mean more trips, so they leave as many holes as any loop can."""
-        is_too_much = self.churn_bytes(tile_bytes, trips) > most_waste
-        return max(most_waste / _MOST_HOLES, _LEAST_CHURNED) if is_too_much else math.inf
+        return (
+            holes.largest_tile(most_waste) if self.churn_bytes(tile_bytes, trips) > most_waste else math.inf
+        )
 
     @property
     def launch_seconds(self) -> float:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Collection, Iterable, Sequence
 
-from tf_xopt.backends import barriers, layouts, loop_operands, selection
+from tf_xopt.backends import barriers, holes, layouts, loop_operands, selection
 from tf_xopt.backends.backend import Lowering, Place, Views
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.backends.scratch import Meter, measured_bytes
@@ -35,12 +34,6 @@ _LONGEST_FUSED = 32  # XLA reduces integers itself, and stores the operand if th
 _PACKED_CHANNELS = 16  # a kernel's are padded to a multiple of this
 # A larger tile that has two readers is stored, where a smaller one would be fused into both.
 _MOST_SHARED_BYTES, _UNFUSED_SLOWDOWN = 2**26, 1.2
-# Each thread's heap in glibc keeps the blocks below this size that it gets back. Where many
-# convolutions take one, a few stay resident: four in a ResNet50's step.
-_MAPPED_AFRESH, _MANY_BLOCKS, _HOLES = 2**25, 8, 3
-_LEAST_HOLE = 2**21
-# Other ops' blocks leave a hole or two as well, which only a small limit's margin does not cover.
-_ALWAYS_REUSED, _SMALL_HOLES, _MOST_IN_SMALL_HOLES = 2**16, 2, 3 * 10**6
 
 
 class XlaCpu(Xla):
@@ -81,9 +74,7 @@ class XlaCpu(Xla):
         if is_lowered:
             return 0 if node.op in IMAGE_GRADIENTS else self._packed_bytes(node)
         taken = self._packed_bytes(node) + measured_bytes(node, Meter.XLA_CPU_LIBRARY)
-        if node.op in CONVOLUTIONS:
-            return taken + _block_bytes(node)
-        return taken + min(_SMALL_HOLES * max(0, taken - _ALWAYS_REUSED), _MOST_IN_SMALL_HOLES)
+        return taken + (_block_bytes(node) if node.op in CONVOLUTIONS else holes.of_library(taken))
 
     def _packed_bytes(self, node: Node) -> int:
         rule = rule_for(node)
@@ -108,12 +99,8 @@ class XlaCpu(Xla):
 
     def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
         taken = [(node, size - _block_bytes(node)) for node, size in blocks if node.op in CONVOLUTIONS]
-        kept = heapq.nlargest(_MANY_BLOCKS, (n for _, n in taken if _LEAST_HOLE <= n < _MAPPED_AFRESH))
-        if len(kept) == _MANY_BLOCKS:
-            return _HOLES * kept[-1]
-        # Patches that are mapped afresh do not reuse the block that another convolution left.
-        is_mapped = any(node.op in IMAGE_GRADIENTS and n >= _MAPPED_AFRESH for node, n in taken)
-        return kept[0] if kept and is_mapped else 0
+        is_any_mapped = any(node.op in IMAGE_GRADIENTS and n >= holes.MAPPED_AFRESH for node, n in taken)
+        return holes.of_large_blocks((size for _, size in taken), is_any_mapped)
 
     def lowered_bytes(self, node: Node) -> int:
         return fast_form_bytes(node)
