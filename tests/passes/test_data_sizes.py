@@ -236,6 +236,21 @@ def test_a_bound_that_cannot_fit_is_a_warning(jit):
     assert rewritten.loops
 
 
+def test_the_report_counts_a_bound_that_does_not_fit():
+    with pytest.warns(tf_xopt.XoptWarning, match="needs about"):
+        assert plan(positive_entries, tf.TensorSpec([1200, 1100]), memory_limit="50MB").peak > 70e6
+
+
+def test_a_plan_for_few_items_does_not_repeat_work_for_many():
+    def fn(ids, x):
+        distinct, members = tf.unique(ids)
+        return tf.reduce_sum(tf.math.unsorted_segment_sum(tf.tanh(x), members, tf.size(distinct)) ** 2, 0)
+
+    specs = tf.TensorSpec([600_000], tf.int64), tf.TensorSpec([600_000, 4])
+    with pytest.warns(tf_xopt.XoptWarning, match="depend on data"):
+        assert len(plan(fn, *specs, memory_limit="40MB", jit_compile=False).loops) < 2
+
+
 def test_sizes_that_are_fixed_are_still_judged():
     def fn(x, mask):
         return pairs(x, mask), tf.reduce_sum(tf.linalg.cholesky(kernel(x, x) + tf.eye(N)))

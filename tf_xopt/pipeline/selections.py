@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tf_xopt.backends import Executor
+from tf_xopt.cost.work import flops
 from tf_xopt.errors import MemoryLimitError
 from tf_xopt.passes import data_sizes
 from tf_xopt.passes.context import Context, Note
@@ -25,6 +26,7 @@ from tf_xopt.report.unknown_sizes import describe_bounds, unknown_sizes
 _FOR_NAMED_SIZES = tuple(each for each in FOR_ANY_LIMIT if each.name != "sparse")
 _FEWER = 4  # the factor between the numbers of selected items that are tried, where a bound does not fit
 _LONG_SECONDS = 1
+_MOST_REPEATS = 3  # of the function's arithmetic, if a plan that was made for few items gets all
 
 
 class Verdict(NamedTuple):
@@ -80,9 +82,8 @@ def _with_bounds(start: Run, plain: Run, context: Context, default_limit: float)
         found = _over_limit(renamed, context, counted.needed)
     else:
         found = _on_true_sizes(start, run, counted.needed, renamed, at_bounds, context)
-    run, most = found or (run, None)
-    covered = run if found else counted
-    message = describe_bounds(start.graph, unknown_sizes(covered.planned).from_data, covered.needed, most)
+    run, most = found or (counted, None)
+    message = describe_bounds(start.graph, unknown_sizes(run.planned).from_data, run.needed, most)
     run.notes.append(("limit", Note(Entry.WARNING, message)))
     return Verdict(run, None, None)
 
@@ -106,15 +107,22 @@ def _on_true_sizes(
     ceiling = min(unsplit, 4 * context.limit)
     if is_in_loops and not has_static_loops and (near := _over_limit(renamed, context, ceiling)):
         return near
-    most = largest_selection(renamed.graph)
+    most = bound = largest_selection(renamed.graph)
     while most := most // _FEWER:
         if is_in_loops:
             run = _counted(plain, context, most)
         else:
             run = _attempt(_with_names(start, context, False, most), context)
+            added_at_bound = (_added_flops(run) - _added_flops(plain)) * bound / most
+            if added_at_bound > _MOST_REPEATS * flops(renamed.input):
+                continue
         if _fits(run, context.limit):
             return Partial(run, most)
     return None
+
+
+def _added_flops(run: Run) -> int:
+    return flops(run.planned) - flops(run.input)
 
 
 def _counted(plain: Run, context: Context, most_selected: float = math.inf) -> Run:
