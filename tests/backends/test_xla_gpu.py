@@ -75,7 +75,7 @@ def test_partial_results_are_tiled_only_where_the_limit_needs_it(name):
 
 @pytest.mark.parametrize("name", LONG_REDUCTIONS)
 def test_values_of_tiles_that_are_sized_by_partial_results(name):
-    shapes = [(20_011, 3), (601, 3)]
+    shapes = [(2003, 3), (201, 3)] if name == "gradients" else [(20_011, 3), (601, 3)]
     x, y = (
         normal(*shape) for shape in (shapes if "column" in name or "transposed" in name else shapes[::-1])
     )

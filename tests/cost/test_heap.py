@@ -147,3 +147,13 @@ def test_xla_does_not_write_over_the_result_of_a_loop(target, copies):
         return tf.math.top_k(-grown, 3).values
 
     assert peak_bytes(imported(fn, SPEC)[1], target) // UNIT == copies
+
+
+def test_the_holes_of_nested_loops_add_up():
+    def turned_twice(x):
+        return [flip(flip(x))]
+
+    def holes(body):
+        return heap_of(imported(lambda x: loop(body, x), tf.TensorSpec([10**6]))[1], EXECUTOR).library
+
+    assert holes(lambda x: turned_twice(*loop(turned_twice, x))) >= 2 * holes(turned_twice) > 0

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import tensorflow as tf
 from harness import (
     assert_computes,
@@ -54,3 +55,16 @@ def test_dumps(tmp_path):
     assert "loop i over" in (first / "plan.txt").read_text()
     assert "subgraph cluster" in (first / "6-split.dot").read_text()
     assert json.loads((first / "report.json").read_text())["memory_limit"] == 40_000
+
+
+def test_a_refusal_says_how_much_the_allocator_keeps():
+    def inverse(x):
+        return tf.reduce_max(tf.linalg.inv(x))
+
+    def shuffles(x):
+        return tf.reduce_max(tf.random.shuffle(tf.random.shuffle(tf.random.shuffle(x))))
+
+    for function, is_said in ((shuffles, True), (inverse, False)):
+        with pytest.raises(tf_xopt.MemoryLimitError) as refusal:
+            plan(function, tf.TensorSpec([1000, 1000]), memory_limit="1MB", jit_compile=False)
+        assert ("kept by libraries and the allocator" in str(refusal.value)) == is_said

@@ -124,7 +124,8 @@ class Heap:
         self.footprints = footprints
         self.library = max((footprint.library for footprint in footprints.values()), default=0)
         self.library += self.backend.hole_bytes((node, each.library) for node, each in footprints.items())
-        self.library = max(self.library, self._waste)
+        # The holes of a loop's body and those of a loop inside it arise in turn, and pin each other.
+        self.library = self.library + self._waste if self._state else max(self.library, self._waste)
         self.demand = {node: footprint.working for node, footprint in footprints.items()}  # with its results
         for value, size in self.sizes.items():
             self.demand[value.node] += size

@@ -23,9 +23,11 @@ def describe_excess(plan: Plan, peak: int, limit: float, scheduler: str | None) 
         for value, blocker in each.left_whole.items()
         if blocker and blocker.op == ONCE and why_whole(blocker) not in culprit
     ]
+    kept = plan.price.library
+    share = f". About {format_size(kept)} of that is kept by libraries and the allocator" * (4 * kept > peak)
     return (
         f"the temporaries need {format_size(peak)} and a margin, which is over the memory limit of "
-        f"{format_size(limit)}. {culprit}{''.join(compared[:1])}"
+        f"{format_size(limit)}{share}. {culprit}{''.join(compared[:1])}"
     )
 
 
