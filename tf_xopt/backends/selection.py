@@ -16,7 +16,7 @@ from tf_xopt.graph.extents import has_extents, number, numbers
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import FLOAT32, INT32, DType, TensorType
+from tf_xopt.graph.types import FLOAT32, INT32, DType
 from tf_xopt.rules import rule_for
 
 _LEAST_GROUP = 16
@@ -73,8 +73,8 @@ def _select(builder: Builder, x: Value, k: int, group: int) -> tuple[Value, Valu
     rows, length = x.shape[0], number(x.shape[1])
     count = length // group
     grouped = builder.reshape(builder.slice_axis(x, 1, 0, count * group), (rows, count, group))
-    ranks = _ordered(builder, _bitcast(builder, grouped, DType(f"int{8 * x.dtype.size}")))
-    maxima = _bitcast(builder, _ordered(builder, builder.reduce("Max", ranks, [2])), x.dtype)
+    ranks = _ordered(builder, builder.bitcast(grouped, DType(f"int{8 * x.dtype.size}")))
+    maxima = builder.bitcast(_ordered(builder, builder.reduce("Max", ranks, [2])), x.dtype)
     _, best = builder.top_k(maxima, k)
     # Back into their own order, so that the first of equal elements wins.
     in_order = builder.map("Neg", builder.top_k(builder.map("Neg", builder.cast(best, FLOAT32)), k)[0])
@@ -88,10 +88,6 @@ def _select(builder: Builder, x: Value, k: int, group: int) -> tuple[Value, Valu
         builder.gather(chosen, builder.map("FloorDiv", places, group), 1, batch_dims=1), group
     )
     return values, builder.map("AddV2", starts, builder.map("FloorMod", places, group))
-
-
-def _bitcast(builder: Builder, x: Value, dtype: DType) -> Value:
-    return builder.add("Bitcast", [x], [TensorType(dtype, x.shape)], type=dtype).output
 
 
 def _ordered(builder: Builder, bits: Value) -> Value:

@@ -106,6 +106,10 @@ class Builder(NodeBuilder):
             x if x.dtype == dtype else self.add("Cast", [x], [TensorType(dtype, x.shape)], DstT=dtype).output
         )
 
+    def bitcast(self, x: Value, dtype: DType) -> Value:
+        """To a type of the same width."""
+        return self.add("Bitcast", [x], [TensorType(dtype, x.shape)], type=dtype).output
+
     def parts(self, x: Value) -> list[Value]:
         """The real and imaginary ones, or a real tensor itself."""
         if not x.dtype.is_complex:

@@ -82,8 +82,8 @@ def truncated_to(builder: Builder, x: Value, dtype: DType) -> Value:
     """XLA draws bfloat16 as float32, and drops the low bits without rounding."""
     if x.dtype == dtype:
         return x
-    kept = builder.map("BitwiseAnd", _bitcast(builder, x, _UINT32), 0xFFFF0000)
-    return builder.cast(_bitcast(builder, kept, FLOAT32), dtype)
+    kept = builder.map("BitwiseAnd", builder.bitcast(x, _UINT32), 0xFFFF0000)
+    return builder.cast(builder.bitcast(kept, FLOAT32), dtype)
 
 
 def drawn_as(dtype: DType) -> DType:
@@ -114,7 +114,7 @@ def _unit_interval(builder: Builder, bits: Value, dtype: DType) -> Value:
     """XLA fills the mantissa from a word's high bits, and that of float16 from its low bits."""
     if dtype == _FLOAT16:
         mantissa = builder.map("BitwiseAnd", builder.cast(bits, _UINT16), 0x3FF)
-        return builder.map("Sub", _bitcast(builder, builder.map("BitwiseOr", mantissa, 0x3C00), dtype), 1)
+        return builder.map("Sub", builder.bitcast(builder.map("BitwiseOr", mantissa, 0x3C00), dtype), 1)
     digits = 52 if dtype.size == 8 else 23
     whole = builder.cast(builder.map("RightShift", bits, 8 * bits.dtype.size - digits), drawn_as(dtype))
     return truncated_to(builder, builder.times(whole, 2.0**-digits), dtype)
@@ -131,7 +131,3 @@ def _halves(builder: Builder, wide: Value) -> list[Value]:
 def _joined(builder: Builder, low: Value, high: Value) -> Value:
     shifted = builder.map("LeftShift", builder.cast(high, UINT64), 32)
     return builder.map("BitwiseOr", builder.cast(low, UINT64), shifted)
-
-
-def _bitcast(builder: Builder, x: Value, dtype: DType) -> Value:
-    return builder.add("Bitcast", [x], [TensorType(dtype, x.shape)], type=dtype).output

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType
+from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape
 from tf_xopt.passes.context import Context
 from tf_xopt.passes.distances.unrolling import LONGEST_UNROLLED, feature_axis, is_elementwise
 from tf_xopt.rules import traits
@@ -189,8 +189,7 @@ def _estimate(builder: Rewriter, x: Value, y: Value, weight: Value, axis: int, i
 
 def _fingerprints(builder: Rewriter, points: Value, axis: int) -> Value:
     """A 64-bit hash of each point: the sum of a hash of each coordinate's position and bits."""
-    type = TensorType(INT32, points.shape)
-    bits = builder.add("Bitcast", [builder.cast(points, FLOAT32)], [type], type=INT32).output
+    bits = builder.bitcast(builder.cast(points, FLOAT32), INT32)
     positions = builder.along(builder.iota(points.shape[axis], INT64), axis, points.rank)
     words = builder.map("AddV2", builder.cast(bits, INT64), builder.times(builder.plus(positions, 1), 2**32))
     for mixer in _MIXERS:

@@ -15,7 +15,7 @@ import numpy as np
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Value
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType, TensorType
+from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType
 
 
 class Scaled(NamedTuple):
@@ -48,7 +48,7 @@ def near_one(builder: Builder, x: Scaled) -> Scaled:
 
     def exponent_of(op: str, neutral: float, offset: int) -> Value:
         size = builder.reduce(op, builder.select(counts, sizes, neutral), range(value.rank))
-        biased = builder.map("RightShift", _bitcast(builder, size, form.integer), form.fraction_bits)
+        biased = builder.map("RightShift", builder.bitcast(size, form.integer), form.fraction_bits)
         exponent = builder.plus(biased, offset - form.bias)
         return builder.map("AddV2", exponent, x.exponent) if x.exponent else exponent
 
@@ -72,7 +72,7 @@ def unscaled(builder: Builder, x: Scaled) -> Value:
     half = builder.map("RightShift", exponent, 1)
     for part in (half, builder.map("Sub", exponent, half)):
         bits = builder.map("LeftShift", builder.map("Sub", form.bias, part), form.fraction_bits)
-        value = builder.map("RealDiv", value, _bitcast(builder, bits, form.real))
+        value = builder.map("RealDiv", value, builder.bitcast(bits, form.real))
         # This changes nothing, and stops XLA and Grappler from multiplying the two divisors together.
         value = builder.select(builder.map("Equal", value, value), value, np.nan)
     return value
@@ -80,7 +80,3 @@ def unscaled(builder: Builder, x: Scaled) -> Value:
 
 def product_exponent(builder: Builder, a: Value | None, b: Value | None) -> Value | None:
     return builder.map("AddV2", a, b) if a and b else a or b
-
-
-def _bitcast(builder: Builder, x: Value, dtype: DType) -> Value:
-    return builder.add("Bitcast", [x], [TensorType(dtype, x.shape)], type=dtype).output
