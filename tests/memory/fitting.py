@@ -18,6 +18,7 @@ TABLE = Path(scratch.__file__).with_name("scratch.csv")
 _NOISE, _SMALL_BUFFERS = meters.SLACK // 2, 2**16
 _EXACT = Meter.XLA_CPU, Meter.OLD_XLA_CPU, Meter.XLA_GPU
 _SPREAD = 1.25  # what the threads of an op, such as a factorisation, hold at once differs between runs
+_MOST_COPIES = 32
 
 
 class Excess(NamedTuple):
@@ -74,14 +75,14 @@ def _with_spread(meter, samples):
 
 
 def raised(meter, copies, samples):
-    """Where the op names a second size, that is taken for the cause, as its largest tensor has no bound."""
+    """A second size that can account for an excess is taken for the cause, as the first has no bound."""
     first, second = copies
     over = [x for x in samples if x.nbytes > first * x.first + second * x.second + meters.SLACK]
     for x in _with_spread(meter, over):
-        if x.second:
-            second = max(second, _rounded_up((x.nbytes - first * x.first) / x.second))
+        if 0 < (rest := x.nbytes - first * x.first) <= _MOST_COPIES * x.second:
+            second = max(second, _rounded_up(rest / x.second))
         else:
-            first = max(first, _rounded_up(x.nbytes / x.first))
+            first = max(first, _rounded_up((x.nbytes - second * x.second) / x.first))
     return first, second
 
 
