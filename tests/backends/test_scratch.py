@@ -80,6 +80,7 @@ def test_the_fit_puts_scratch_space_down_to_the_size_that_explains_it(samples, c
         ((4.3e6, 4e6, 0), (1, 0)),
         ((8e6, 4e6, 0), (2.5, 0)),
         ((8e6, 4e6, 2e6), (1, 3)),
+        ((8e6, 4e6, 64), (2.5, 0)),
         ((0, 4e6, 2e6), (1, 0)),
     ],
 )
