@@ -26,7 +26,7 @@ def test_no_op_takes_more_than_the_model_says(back_end, count):
 
 
 def test_holes_and_libraries_stay_inside_a_small_limit():
-    assert "5 inside" in output_of("check_limits.py", "cpu", "--show", "53", "162", "233", "748", "983")
+    assert "5 inside" in output_of("check_limits.py", "cpu", "--show", "53", "162", "748", "789", "983")
 
 
 def test_generated_programs_stay_inside_their_limits():

@@ -51,6 +51,12 @@ def test_peak_in_units_of_the_input(fn, units):
     assert round(peak_bytes(imported(fn, SPEC, is_compiled=False)[1], EXECUTOR) / UNIT) == units
 
 
+def test_on_the_executor_a_list_of_scalars_is_mostly_headers():
+    """Such a scan took 450 bytes for each element."""
+    graph = imported(lambda x: tf.reduce_max(tf.scan(tf.add, x)), SPEC, is_compiled=False)[1]
+    assert 450 < peak_bytes(graph, EXECUTOR) / SPEC.shape[0] < 1000
+
+
 def test_under_xla_a_fused_tensor_takes_nothing():
     graph = imported(lambda x: tf.exp(tf.cast(x, tf.float64) * 2) > 1, SPEC)[1]
     assert peak_bytes(graph, XLA) == 0

@@ -172,6 +172,11 @@ class Backend(abc.ABC):
         """The scratch space for making a list of a tensor that a loop then reads, in copies of it."""
         return 0
 
+    @property
+    def item_bytes(self) -> int:
+        """What each item of a list takes beside its elements."""
+        return 0
+
     def copied_to_contract(self, node: Node) -> int:
         """The bytes that are rearranged around the matrix product."""
         return sum(value.nbytes for value in copied_operands(node))

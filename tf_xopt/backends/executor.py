@@ -20,7 +20,7 @@ from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.rules import rule_for, traits
 from tf_xopt.rules.contractions import PACKED_BYTES
-from tf_xopt.rules.neural import IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
+from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches a gradient lays out at a time
 _PATCHES_AT_ONCE = 8 * 10**6  # a convolution too small to share out among threads lays out all of its patches
@@ -63,6 +63,11 @@ class Executor(Backend):
         """The items leave holes that no large tensor fits."""
         return 2 * self._is_on_cpu
 
+    @property
+    def item_bytes(self) -> int:
+        """An item is a tensor, with a header and an aligned block. On a GPU a block has at least this size."""
+        return 256
+
     def convolution_bytes(self, node: Node) -> int:
         if node.op == "DepthwiseConv2dNative" and self._is_on_cpu:
             return 0
@@ -81,6 +86,11 @@ class Executor(Backend):
         of_one_image = patches // planned(result.shape[0])
         at_once = max(_PATCH_BYTES, of_one_image * is_for_kernel) + of_one_image
         return max(least, min(patches, at_once) + min(patches, 2 * PACKED_BYTES))
+
+    def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
+        """A convolution's patches may be far larger than any tensor."""
+        patches = (self.convolution_bytes(node) for node, _ in blocks if node.op in CONVOLUTIONS)
+        return holes.of_library(max(patches, default=0)) if self._is_on_cpu else 0
 
     def waste_bytes(self, sizes: Iterable[int]) -> int:
         return holes.of_tensors(sizes) if self._is_on_cpu else 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.builder import NodeBuilder
-from tf_xopt.graph.extents import Size, has_extents
+from tf_xopt.graph.extents import Size, has_extents, planned
 from tf_xopt.graph.ir import Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.ops import Builder
@@ -43,6 +43,10 @@ class Tape(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(stack.filled.nbytes for stack in self.stacks)
+
+    def held_bytes(self, item_bytes: int) -> int:
+        """Where each item of a list takes this much beside its elements."""
+        return self.nbytes + item_bytes * sum(item_count(stack.filled) for stack in self.stacks)
 
 
 def tapes_into(graph: Graph, backward: Node) -> list[Tape]:
@@ -127,6 +131,19 @@ def is_sized(type: TensorType) -> bool:
 def length_of(items: TensorType) -> Size:
     assert items.holds is not None and items.holds.shape
     return items.holds.shape[0]
+
+
+def item_count(value: Value) -> int:
+    """To plan with. 0 for what is not a list."""
+    held = value.type.holds if is_list(value) else None
+    return planned(held.shape[0]) if held and held.shape else 0
+
+
+def items_made(node: Node) -> int:
+    """The length of the list that the op starts, or 0. The type of a list of tiles counts their rows."""
+    if node.op == "TensorListReserve" and (count := node.inputs[1].ints() or node.inputs[1].extents):
+        return max(0, planned(count[0]))
+    return item_count(node.output) if node.op in (*BLANK_LISTS, "TensorListFromTensor") else 0
 
 
 def item_type(items: TensorType) -> TensorType:

@@ -54,6 +54,12 @@ def test_a_loop_that_fits_is_not_run_again(jit):
     assert not segments(rewritten) and not rewritten.loops
 
 
+def test_many_tiny_items_are_cut_in_time_where_each_has_a_header(jit):
+    fn = solver(euler, lambda i, h: i < 2000, most=2000)
+    rewritten = check(fn, normal(1, 1), normal(1, 1) / 40, memory_limit="500KB", jit_compile=jit)
+    assert len(segments(rewritten)) == (not jit)
+
+
 def test_a_loop_may_stop_anywhere_below_its_bound(jit):
     def fn(h, w, trips):
         return solver(euler, lambda i, h: tf.cast(i, "float32") < trips)(h, w)

@@ -44,16 +44,16 @@ _WORTHWHILE = 0.75  # segments must bring the stacks down to this share
 _LEAST_SEGMENTS = 2
 
 
-def with_segments(graph: Graph, most_bytes: float) -> Graph:
+def with_segments(graph: Graph, most_bytes: float, item_bytes: int) -> Graph:
     """For each loop whose stacks together take more than this; the same object if none can be cut."""
     result = graph
     # A loop over segments takes the place of the backward loop, so the loops keep their numbers.
     for number in range(sum(map(is_users_loop, graph.nodes))):
         backward = [node for node in result.nodes if is_users_loop(node)][number]
         tape = max(tapes_into(result, backward), key=lambda tape: tape.nbytes, default=None)
-        if tape and tape.nbytes > most_bytes:
+        if tape and tape.held_bytes(item_bytes) > most_bytes:
             try:
-                result = _segmented(result, tape, most_bytes)
+                result = _segmented(result, tape, most_bytes, item_bytes)
             except Declined:
                 continue
     return graph if result is graph else without_dead_state(result)
@@ -66,7 +66,7 @@ def segments_among(nodes: Iterable[Node]) -> Iterator[tuple[Node, str]]:
 
 def why_unsegmented(graph: Graph, tape: Tape) -> str | None:
     try:
-        _segmented(graph, tape, math.inf)
+        _segmented(graph, tape, math.inf, item_bytes=0)
     except Declined as reason:
         return str(reason)
     return None
@@ -147,8 +147,8 @@ def _most_trips(tape: Tape) -> int:
     return bound.most
 
 
-def _segmented(graph: Graph, tape: Tape, most_bytes: float) -> Graph:
-    segments = _Segments(tape, most_bytes)
+def _segmented(graph: Graph, tape: Tape, most_bytes: float, item_bytes: int) -> Graph:
+    segments = _Segments(tape, most_bytes, item_bytes)
     rewriter = Rewriter(graph)
 
     def visit(node: Node, inputs: list[Value]) -> Replacement:
@@ -167,7 +167,7 @@ def _segmented(graph: Graph, tape: Tape, most_bytes: float) -> Graph:
 class _Segments:
     """Builds the two loops that stand for a tape's. `forward` comes first."""
 
-    def __init__(self, tape: Tape, most_bytes: float) -> None:
+    def __init__(self, tape: Tape, most_bytes: float, item_bytes: int) -> None:
         self._tape, self._body = tape, tape.forward.attrs["body"]
         self._level = tape.forward.attrs.get(_LEVEL, 0) + 1
         self._trips = _most_trips(tape)
@@ -177,12 +177,13 @@ class _Segments:
             raise Declined("it stacks tensors of unknown size")
         self._replay = _Replay.of(tape)
         self._kept = [self._body.parameters[i] for i in self._replay.changing]
-        self._state_bytes = sum(x.nbytes for x in self._kept)
-        self._trip_bytes = sum(stack.pushed.nbytes for stack in tape.stacks)
-        self._recorded_bytes = self._trips * sum(x.nbytes for x in self._replay.recorded)
+        self._state_bytes = sum(x.nbytes + item_bytes for x in self._kept)
+        self._trip_bytes = sum(stack.pushed.nbytes + item_bytes for stack in tape.stacks)
+        self._recorded_bytes = self._trips * sum(x.nbytes + item_bytes for x in self._replay.recorded)
+        self._tape_bytes = tape.held_bytes(item_bytes)
         self._length = self._best_length(most_bytes)
         self._count = -(-self._trips // self._length)
-        if self._count < _LEAST_SEGMENTS or self._bytes(self._length) > _WORTHWHILE * tape.nbytes:
+        if self._count < _LEAST_SEGMENTS or self._bytes(self._length) > _WORTHWHILE * self._tape_bytes:
             raise Declined("what segments would keep is nearly as large")
         self._given: list[Value] = []  # the number of trips, the checkpoints, the records and the invariants
 
@@ -291,7 +292,7 @@ class _Segments:
         return (
             f"{'within that, ' if self._level > 1 else ''}cut the {trips} of the loop "
             f"{self._tape.forward.origin.name!r} into {self._count} segments of {self._length}, each run "
-            f"again for its gradient. In place of {format_size(self._tape.nbytes)} of stacks it keeps "
+            f"again for its gradient. In place of {format_size(self._tape_bytes)} of stacks it keeps "
             f"{format_size((self._count + 1) * self._state_bytes)} of states"
             f"{recorded if self._recorded_bytes else ''} and the stacks of one segment"
         )
