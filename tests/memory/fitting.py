@@ -48,12 +48,12 @@ def excesses(case, taken):
     return {meter: Excess(n * _counts(meter, n), *sizes) for meter, n in beyond.items()}
 
 
-def _rounded_up(copies):
+def _rounded_up(copies, forgiven=0.005):
     """To two digits. A few bytes over do not take the next step."""
     if copies <= 0:
         return 0
     digits = 1 - math.floor(math.log10(copies))
-    return round(math.ceil(copies * 0.995 * 10**digits) / 10**digits, digits)
+    return round(math.ceil(copies * (1 - forgiven) * 10**digits) / 10**digits, digits)
 
 
 def fewest_copies(samples):
@@ -80,9 +80,9 @@ def raised(meter, copies, samples):
     over = [x for x in samples if x.nbytes > first * x.first + second * x.second + meters.SLACK]
     for x in _with_spread(meter, over):
         if 0 < (rest := x.nbytes - first * x.first) <= _MOST_COPIES * x.second:
-            second = max(second, _rounded_up(rest / x.second))
+            second = max(second, _rounded_up(rest / x.second, forgiven=0))
         else:
-            first = max(first, _rounded_up((x.nbytes - second * x.second) / x.first))
+            first = max(first, _rounded_up((x.nbytes - second * x.second) / x.first, forgiven=0))
     return first, second
 
 

@@ -65,7 +65,7 @@ class Executor(Backend):
 
     @property
     def item_bytes(self) -> int:
-        """An item is a tensor, with a header and an aligned block. On a GPU a block has at least this size."""
+        """An item is a tensor, with a header and an aligned block. No block on a GPU is smaller."""
         return 256
 
     def convolution_bytes(self, node: Node) -> int:
