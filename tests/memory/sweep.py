@@ -1,6 +1,7 @@
 """One op at a time: what it takes, and what the memory model says."""
 
 import functools
+import gc
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -74,6 +75,8 @@ def _types_of(op):
 
 def measure(case):
     """None if the back end cannot run the op on this type."""
+    if case.form in LARGE_FORMS:
+        gc.collect()  # earlier cases' variables, of up to a gigabyte each, are held in cycles
     try:
         function, operands = case.function()
         if case.back_end == "xla_gpu":
@@ -85,6 +88,8 @@ def measure(case):
             return Taken(total, total)
         buffers = meters.buffer_bytes(function, *arguments)
         return Taken(max(total, buffers), buffers)
+    except tf.errors.ResourceExhaustedError:
+        raise
     except _UNSUITABLE:
         return None
 
