@@ -172,9 +172,8 @@ class Backend(abc.ABC):
         """The scratch space for making a list of a tensor that a loop then reads, in copies of it."""
         return 0
 
-    @property
-    def item_bytes(self) -> int:
-        """What each item of a list takes beside its elements."""
+    def header_bytes(self, items: int) -> int:
+        """What a list of so many items takes beside their elements."""
         return 0
 
     def copied_to_contract(self, node: Node) -> int:

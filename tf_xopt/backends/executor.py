@@ -24,6 +24,7 @@ from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS
 
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches a gradient lays out at a time
 _PATCHES_AT_ONCE = 8 * 10**6  # a convolution too small to share out among threads lays out all of its patches
+_ITEM_BYTES, _LEAST_ITEMS = 256, 512  # a shorter list's headers do not show beside a call's bookkeeping
 _MOST_RUNS = 3  # of reduced and of kept axes
 
 
@@ -63,10 +64,9 @@ class Executor(Backend):
         """The items leave holes that no large tensor fits."""
         return 2 * self._is_on_cpu
 
-    @property
-    def item_bytes(self) -> int:
+    def header_bytes(self, items: int) -> int:
         """An item is a tensor, with a header and an aligned block. No block on a GPU is smaller."""
-        return 256
+        return _ITEM_BYTES * items if items >= _LEAST_ITEMS else 0
 
     def convolution_bytes(self, node: Node) -> int:
         if node.op == "DepthwiseConv2dNative" and self._is_on_cpu:

@@ -13,7 +13,7 @@ from tf_xopt.backends import Backend
 from tf_xopt.cost.updates import unawaited_readers, updates_in
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.graph.memo import per_graph
-from tf_xopt.graph.stacks import items_made
+from tf_xopt.graph.stacks import NEW_LISTS, items_made
 from tf_xopt.rules import Kind, kind_of, traits
 
 # An allocation below this share of a graph's largest cannot matter to its schedule.
@@ -99,9 +99,9 @@ class Heap:
             for node in graph.nodes
             for value in node.outputs
         }
-        for node in graph.nodes if backend.item_bytes else ():
-            if count := items_made(node):  # whatever fills the list takes its buffer over
-                self.sizes[node.output] += count * backend.item_bytes
+        for node in graph.nodes:
+            if node.op in NEW_LISTS:  # whatever fills the list takes its buffer over
+                self.sizes[node.output] += backend.header_bytes(items_made(node))
         shared = backend.never_overwritten(graph.nodes)
         # For each node, the results that need a buffer, each with those that it may take over.
         self._allocations = {

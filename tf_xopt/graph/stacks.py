@@ -23,6 +23,7 @@ from tf_xopt.graph.types import INT32, OPTIONAL, VARIANT, TensorType
 # What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
 _STACK_NAME = re.compile(r"/accumulator(_\d+)?$")
 BLANK_LISTS = ("EmptyTensorList", "TensorListReserve")  # the ops that make a list with no items
+NEW_LISTS = frozenset({*BLANK_LISTS, "TensorListFromTensor"})
 RESIZES = "resize_if_index_out_of_bounds"  # an attribute of TensorListSetItem
 
 
@@ -43,10 +44,6 @@ class Tape(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(stack.filled.nbytes for stack in self.stacks)
-
-    def held_bytes(self, item_bytes: int) -> int:
-        """Where each item of a list takes this much beside its elements."""
-        return self.nbytes + item_bytes * sum(item_count(stack.filled) for stack in self.stacks)
 
 
 def tapes_into(graph: Graph, backward: Node) -> list[Tape]:
@@ -140,10 +137,10 @@ def item_count(value: Value) -> int:
 
 
 def items_made(node: Node) -> int:
-    """The length of the list that the op starts, or 0. The type of a list of tiles counts their rows."""
+    """The length of the list that the op starts. The type of a list of tiles counts their rows."""
     if node.op == "TensorListReserve" and (count := node.inputs[1].ints() or node.inputs[1].extents):
         return max(0, planned(count[0]))
-    return item_count(node.output) if node.op in (*BLANK_LISTS, "TensorListFromTensor") else 0
+    return item_count(node.output)
 
 
 def item_type(items: TensorType) -> TensorType:

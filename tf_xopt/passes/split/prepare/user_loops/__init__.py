@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 def loop_forms(graph: Graph, most_bytes: float, backend: Backend) -> list[Form]:
     """Graphs that compute the same, in which the loops with lists above this size can take less."""
-    segmented = with_segments(graph, most_bytes, backend.item_bytes)
+    segmented = with_segments(graph, most_bytes, backend)
     forms = [] if segmented is graph else [Form(segmented, needs_tiles=False)]
     for start in dict.fromkeys([graph, segmented]):
         if (batched := with_batched_loops(start, most_bytes, backend)) is not start:

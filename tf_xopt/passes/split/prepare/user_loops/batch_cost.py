@@ -63,7 +63,7 @@ def _scratch_bytes(loop: BatchedLoop, results: set[int], backend: Backend) -> tu
     sizes = {x: size for x, size in heap.sizes.items() if x.dtype != VARIANT or x.op in stacks.BLANK_LISTS}
     share = sum(size for x, size in sizes.items() if x in axes) / max(1, sum(sizes.values()))
     trip = heap.expected().peak
-    headers = backend.item_bytes * sum(map(stacks.item_count, copied))
+    headers = sum(backend.header_bytes(stacks.item_count(x)) for x in copied)
     return (
         int(share * trip) + sum(x.nbytes for x in copied if x in axes),
         int((1 - share) * trip) + sum(x.nbytes for x in copied if x not in axes) + headers,

@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from tf_xopt.backends import Backend
 from tf_xopt.graph import stacks
 from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, behind_identities, invariant_operands
 from tf_xopt.graph.loops import (
@@ -29,7 +30,7 @@ from tf_xopt.graph.loops import (
 )
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
-from tf_xopt.graph.stacks import Stack, Tape, tapes_into
+from tf_xopt.graph.stacks import Stack, Tape, item_count, tapes_into
 from tf_xopt.graph.trip_counts import exact_trips, trip_bound, trip_counter
 from tf_xopt.graph.types import INT32, VARIANT
 from tf_xopt.passes.same_bits.verifier import broken_tags
@@ -44,19 +45,28 @@ _WORTHWHILE = 0.75  # segments must bring the stacks down to this share
 _LEAST_SEGMENTS = 2
 
 
-def with_segments(graph: Graph, most_bytes: float, item_bytes: int) -> Graph:
+def with_segments(graph: Graph, most_bytes: float, backend: Backend) -> Graph:
     """For each loop whose stacks together take more than this; the same object if none can be cut."""
     result = graph
     # A loop over segments takes the place of the backward loop, so the loops keep their numbers.
     for number in range(sum(map(is_users_loop, graph.nodes))):
         backward = [node for node in result.nodes if is_users_loop(node)][number]
         tape = max(tapes_into(result, backward), key=lambda tape: tape.nbytes, default=None)
-        if tape and tape.held_bytes(item_bytes) > most_bytes:
+        if tape is None:
+            continue
+        items = max((item_count(stack.filled) for stack in tape.stacks), default=0)
+        item_bytes = backend.header_bytes(items) // max(items, 1)
+        if _held_bytes(tape, item_bytes) > most_bytes:
             try:
                 result = _segmented(result, tape, most_bytes, item_bytes)
             except Declined:
                 continue
     return graph if result is graph else without_dead_state(result)
+
+
+def _held_bytes(tape: Tape, item_bytes: int) -> int:
+    """Where each item of a list takes this much beside its elements."""
+    return tape.nbytes + item_bytes * sum(item_count(stack.filled) for stack in tape.stacks)
 
 
 def segments_among(nodes: Iterable[Node]) -> Iterator[tuple[Node, str]]:
@@ -180,7 +190,7 @@ class _Segments:
         self._state_bytes = sum(x.nbytes + item_bytes for x in self._kept)
         self._trip_bytes = sum(stack.pushed.nbytes + item_bytes for stack in tape.stacks)
         self._recorded_bytes = self._trips * sum(x.nbytes + item_bytes for x in self._replay.recorded)
-        self._tape_bytes = tape.held_bytes(item_bytes)
+        self._tape_bytes = _held_bytes(tape, item_bytes)
         self._length = self._best_length(most_bytes)
         self._count = -(-self._trips // self._length)
         if self._count < _LEAST_SEGMENTS or self._bytes(self._length) > _WORTHWHILE * self._tape_bytes:
