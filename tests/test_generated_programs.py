@@ -7,7 +7,8 @@ BATCH = 20
 
 
 @pytest.mark.parametrize(
-    ("first", "count"), [*((n, BATCH) for n in range(80, 160, BATCH)), (FIRST_NETWORK, 6)]
+    ("first", "count"),
+    [*((n, BATCH) for n in range(80, 160, BATCH)), pytest.param(FIRST_NETWORK, 6, marks=pytest.mark.slow)],
 )
 def test_generated_programs(first, count):
     verdicts = [judge(number) for number in range(first, first + count)]

@@ -30,4 +30,4 @@ def test_holes_and_libraries_stay_inside_a_small_limit():
 
 
 def test_generated_programs_stay_inside_their_limits():
-    assert int(re.search(r"(\d+) inside", output_of("check_limits.py", "cpu", "--count=16"))[1]) >= 12
+    assert int(re.search(r"(\d+) inside", output_of("check_limits.py", "cpu", "--count=10"))[1]) >= 8

@@ -24,6 +24,7 @@ int main() {
 """
 
 
+@pytest.mark.slow
 def test_a_linked_program_gives_the_right_numbers(save, xopt, tmp_path):
     """A product with a vector needs no matrix library, which takes a minute to compile."""
     printed = xopt("aot", save(columns=1), tmp_path / "out", *FLAGS, "--cpp_class=demo::Kernel")

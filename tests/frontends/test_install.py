@@ -71,6 +71,7 @@ def test_keras(jit, tmp_path):
     assert len(split_reports(tmp_path)) >= 4
 
 
+@pytest.mark.slow
 def test_one_keras_model(tmp_path):
     want = exercise(attention_model(dropout=0, jit_compile=False))
     model = tf_xopt.optimize_model(attention_model(dropout=0), memory_limit="500KB", dump_to=tmp_path)
@@ -88,6 +89,7 @@ def xopt_run(*words, cwd, **environment):
     return subprocess.run(command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_transformer_follows_the_stock_loss_curve(tmp_path):
     script = [EXAMPLES / "keras_transformer.py", "--length=128", "--blocks=1"]
     stock = subprocess.run([sys.executable, *script], capture_output=True, text=True, check=True)

@@ -158,6 +158,7 @@ def test_columns_are_fused_where_kernels_are_dear(device):
     assert "gather" in rewritten.function.experimental_get_compiler_ir(columns)("hlo")
 
 
+@pytest.mark.slow
 def test_wide_and_deep_predictions_and_gradients():
     program = wide_and_deep(batch=6)
 

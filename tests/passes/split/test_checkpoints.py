@@ -44,7 +44,7 @@ def test_a_deep_network_is_computed_again_from_checkpoints(jit):
     assert rewritten.peak < tight(jit) < rewritten.report["peak_bytes_before"] / 1.5
 
 
-@pytest.mark.parametrize("depth", [16, 64])
+@pytest.mark.parametrize("depth", [16, pytest.param(64, marks=pytest.mark.slow)])
 def test_arithmetic_grows_by_about_one_forward_pass_at_any_depth(depth):
     step, *_ = network(depth)
     specs = tf.TensorSpec([2**15, 256]), tf.TensorSpec([depth, 256, 256])
@@ -83,6 +83,7 @@ def test_xla_does_not_merge_what_is_computed_again():
     assert products(rewritten.function) >= products(tf.function(step, jit_compile=True)) + 4
 
 
+@pytest.mark.slow
 def test_stateless_masks_are_the_same_the_second_time(jit):
     def dropout(h, i):
         return tf.nn.experimental.stateless_dropout(h, 0.25, tf.cast(seed + i, tf.int32))
@@ -220,6 +221,7 @@ def test_the_shorter_search_of_a_large_graph_finds_checkpoints(every_graph_is_la
 
 
 @pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
+@pytest.mark.slow
 def test_a_large_graph_names_one_smallest_limit_that_works(every_graph_is_large):
     named = set()
     for limit in (1000, 3000):

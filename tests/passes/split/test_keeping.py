@@ -35,7 +35,9 @@ def written_peak(fn, args=ARGS):
 
 
 @pytest.mark.parametrize("is_centred", [False, True])
-@pytest.mark.parametrize("activation", [tf.nn.relu, tf.nn.gelu, tf.nn.selu, tf.asinh])
+@pytest.mark.parametrize(
+    "activation", [tf.nn.relu, pytest.param(tf.nn.gelu, marks=pytest.mark.slow), tf.nn.selu, tf.asinh]
+)
 def test_the_compiler_s_buffers_are_within_the_limit(activation, is_centred):
     fn = step(activation, is_centred)
     limit = int(0.6 * written_peak(fn))
