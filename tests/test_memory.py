@@ -25,6 +25,12 @@ def test_no_op_takes_more_than_the_model_says(back_end, count):
     assert int(re.search(r"(\d+) of \d+ cases ran", output)[1]) > count / 2
 
 
+def test_no_op_took_more_on_the_h100_compiler_than_the_model_says():
+    record = Path(__file__).parent / "memory/measured.jsonl"
+    output = output_of("sweep_ops.py", "xla_gpu", "--sample=1000", "--recorded_only", f"--record={record}")
+    assert int(re.search(r"(\d+) of \d+ cases ran", output)[1]) > 100
+
+
 def test_holes_and_libraries_stay_inside_a_small_limit():
     assert "5 inside" in output_of("check_limits.py", "cpu", "--show", "53", "162", "748", "789", "983")
 
