@@ -32,7 +32,9 @@ def test_no_op_took_more_on_the_h100_compiler_than_the_model_says():
 
 
 def test_holes_and_libraries_stay_inside_a_small_limit():
-    assert "5 inside" in output_of("check_limits.py", "cpu", "--show", "53", "162", "748", "789", "983")
+    assert "6 inside" in output_of(
+        "check_limits.py", "cpu", "--show", "53", "162", "233", "748", "789", "983"
+    )
 
 
 def test_generated_programs_stay_inside_their_limits():
