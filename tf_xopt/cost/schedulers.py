@@ -117,7 +117,7 @@ def written_order(graph: Graph, heap: Heap) -> list[Node]:
 
 def _without_own_reads(graph: Graph, heap: Heap, ends: Mapping[Node, Node | None]) -> Iterator[Update]:
     """The updates of variables, each with the readers that do not lead to it alone."""
-    for update in updates_in(graph.nodes, heap.views):
+    for update in heap.updates if heap.backend.is_compiled else updates_in(graph.nodes, heap.views):
         own = ends[update.write] or update.write
         if readers := [
             node for node in update.readers if ends.get(node) is not own and node is not update.write

@@ -12,13 +12,14 @@ This is Dynamic Tensor Rematerialization (Kirisame and others, 2021), with the n
 from __future__ import annotations
 
 import bisect
+import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
-from tf_xopt.graph.ir import Value, post_order
+from tf_xopt.graph.ir import Value
 from tf_xopt.passes.split.plan.dataflow import Dataflow, Stage
 from tf_xopt.passes.split.plan.plan import Step
 
@@ -130,67 +131,50 @@ class _Run:
 
     def _make_room(self, needed: int) -> None:
         while self._used + needed > self._room:
-            candidates = [value for value in self._stored if not self._locks[value]]
-            wanted_at, run_seconds = self._appraise()
-            dropped = [
-                v for v in candidates if min(self._next_use(v), wanted_at.get(v, math.inf)) == math.inf
-            ]
-            if not dropped:
-                scores = {
-                    v: s for v in candidates if (s := self._score(v, wanted_at, run_seconds)) < math.inf
-                }
-                dropped = sorted(scores, key=scores.__getitem__)[: 1 + len(scores) // _VALUES_FOR_EACH_DROP]
-                self._dropped.update(dict.fromkeys(dropped))
-            if not dropped:
+            missing = self._appraise()
+            next_uses = {
+                value: min(self._next_use(value), missing.wanted_at.get(value, math.inf))
+                for value in self._stored
+                if value not in self._locks
+            }
+            self._drop(value for value, use in next_uses.items() if use == math.inf)
+            if self._used + needed <= self._room:
+                return
+            scores = {
+                value: score
+                for value, use in next_uses.items()
+                if use < math.inf and (score := self._score(value, use, missing)) < math.inf
+            }
+            if not scores:
                 raise _Failed
-            for value in dropped:
-                del self._stored[value]
-                self._used -= self._flow.sizes[value]
+            dropped = sorted(scores, key=scores.__getitem__)[: 1 + len(scores) // _VALUES_FOR_EACH_DROP]
+            self._dropped.update(dict.fromkeys(dropped))
+            self._drop(dropped)
+
+    def _drop(self, values: Iterable[Value]) -> None:
+        for value in values:
+            del self._stored[value]
+            self._used -= self._flow.sizes[value]
 
     def _next_use(self, value: Value) -> float:
         """The position of the next stage that reads the value on its first run."""
         uses = self._flow.uses[value]
         place = bisect.bisect(uses, self._now)
-        return self._now if self._locks[value] else uses[place] if place < len(uses) else math.inf
+        return self._now if value in self._locks else uses[place] if place < len(uses) else math.inf
 
-    def _appraise(self) -> tuple[dict[Value, float], dict[Value, dict[Value, float]]]:
-        """Looks at the missing values that will be wanted, and at the stored ones that they come from.
-
-        For each it gives when it will be wanted, and the runs of missing values that it is in or leads to. A
-        run is named by one of its values, and comes with the time to compute it.
-        """
+    def _appraise(self) -> _Missing:
         makers, stored = self._flow.makers, self._stored
-        self._locks = +self._locks
+        self._locks = +self._locks  # without those that have been released
         roots = (v for v in (*self._dropped, *self._locks) if v not in stored and makers[v] in self._latest)
         wanted_at = {value: time for value in roots if (time := self._next_use(value)) < math.inf}
         self._dropped = dict.fromkeys(wanted_at)
-        missing = post_order(wanted_at, lambda value: [x for x in makers[value].sources if x not in stored])
-        runs: DisjointSets[Value] = DisjointSets()
-        for value in reversed(missing):
-            for source in makers[value].sources:
-                wanted_at[source] = min(wanted_at.get(source, math.inf), wanted_at[value])
-                if source not in stored:
-                    runs.join(source, value)
-        names = {value: runs.find(value) for value in missing}
-        totals: dict[Value, float] = defaultdict(float)
-        for value, name in names.items():
-            totals[name] += makers[value].seconds
-        run_seconds: dict[Value, dict[Value, float]] = defaultdict(dict)
-        for value, name in names.items():
-            for each in (value, *makers[value].sources):
-                run_seconds[each][name] = totals[name]
-        return wanted_at, run_seconds
+        return _Missing(wanted_at, self._flow, stored)
 
-    def _score(
-        self,
-        value: Value,
-        wanted_at: Mapping[Value, float],
-        run_seconds: Mapping[Value, Mapping[Value, float]],
-    ) -> float:
+    def _score(self, value: Value, next_use: float, missing: _Missing) -> float:
         """The lower, the better to drop. It is infinite if the value could not be brought back."""
         if value in self._irreplaceable:
             return math.inf
-        runs, seconds, cone = dict(run_seconds.get(value, {})), 0.0, [value]
+        seconds, cone, neighbours = 0.0, [value], [value]
         for each in cone:
             stage = self._flow.makers[each]
             if not stage.can_repeat or len(cone) > _MOST_ANCESTORS:
@@ -198,11 +182,45 @@ class _Run:
                 return math.inf
             seconds += stage.seconds
             for source in stage.sources:
-                if source in self._stored or source in cone:
+                if source not in self._stored and source not in cone:
+                    (neighbours if source in missing.wanted_at else cone).append(source)
+        absence = next_use - self._now + 1
+        return (seconds + missing.seconds_near(neighbours)) / (
+            self._flow.sizes[value] * absence**self._weight
+        )
+
+
+class _Missing:
+    """The values that are not stored and will be wanted. Those that are made from each other form a *run*."""
+
+    def __init__(self, wanted_at: dict[Value, float], flow: Dataflow, stored: Container[Value]) -> None:
+        self.wanted_at = wanted_at  # this is completed with the values that they come from, stored or not
+        self._runs: DisjointSets[Value] = DisjointSets()
+        # For each of these, members of the runs that it is in or leads to.
+        self._near = near = {value: [value] for value in wanted_at}
+        parts: dict[Value, float] = defaultdict(float)
+        pending = sorted((-flow.ranks[value], value) for value in wanted_at)  # a heap, with the latest first
+        while pending:
+            _, value = heapq.heappop(pending)
+            stage, time, member = flow.makers[value], wanted_at[value], near[value][0]
+            for other in near[value][1:]:
+                self._runs.join(member, other)
+            parts[member] += stage.seconds
+            for source in stage.sources:
+                if source not in near:
+                    near[source], wanted_at[source] = [member], time
+                    if source not in stored:
+                        heapq.heappush(pending, (-flow.ranks[source], source))
                     continue
-                if source in run_seconds:
-                    runs.update(run_seconds[source])
-                else:
-                    cone.append(source)
-        absence = min(self._next_use(value), wanted_at.get(value, math.inf)) - self._now + 1
-        return (seconds + sum(runs.values())) / (self._flow.sizes[value] * absence**self._weight)
+                if member not in near[source]:
+                    near[source].append(member)
+                if time < wanted_at[source]:
+                    wanted_at[source] = time
+        self._seconds: dict[Value, float] = defaultdict(float)
+        for member, seconds in parts.items():
+            self._seconds[self._runs.find(member)] += seconds
+
+    def seconds_near(self, values: Iterable[Value]) -> float:
+        """The time to compute the runs that these values are in, or lead to."""
+        runs = {self._runs.find(member) for value in values for member in self._near.get(value, ())}
+        return math.fsum(map(self._seconds.__getitem__, runs))

@@ -71,6 +71,7 @@ class Dataflow:
             node = step.body.results[0].sink.node if isinstance(step, Loop) else step.node
             seconds = step_seconds(step, fused, plan.backend)
             self._add(Stage(step, node, seconds, heap.footprints[stand_in].working), heap.is_view(stand_in))
+        self.ranks = {value: rank for rank, value in enumerate(self.makers)}  # each comes after its sources
         for meeting in meetings_in(graph, 0):
             self._add_meeting(meeting)
         self.seconds = sum(stage.seconds for stage in self.stages)

@@ -51,6 +51,16 @@ class LargeSearch(Search):
             self._crowded.remove(outline)
         return plan
 
+    def _checkpoint(self, outlines: list[Outline]) -> None:
+        """Each gets one try before any gets another, which ends far sooner if there is a time to beat."""
+        failed = []
+        for outline in self._promising(outlines):
+            if plan := outline.checkpointed(self._to_beat, is_patient=False):
+                self._consider(plan)
+            else:
+                failed.append(outline)
+        super()._checkpoint(failed)
+
     def _ends_at(self, cap: float, plans: list[Plan | None], is_stalled: bool) -> bool:
         if self._settles_for_checkpoints() or not any(plans) or super()._ends_at(cap, plans, is_stalled):
             return True

@@ -40,6 +40,7 @@ class Outline:
     def __init__(self, plan: Plan, choice: Choice, planner: Planner) -> None:
         self.plan, self.choice, self._planner = plan, choice, planner
         self._sized: dict[tuple[int, float], Step] = {}  # by position and room
+        self._failures: list[tuple[list[Step], float]] = []  # steps that got no checkpoints within this time
 
     @cached_property
     def pricer(self) -> Pricer:
@@ -124,8 +125,11 @@ class Outline:
         assert closest is not None
         return closest
 
-    def checkpointed(self, most_seconds: float = math.inf) -> Plan | None:
-        """A plan that fits by dropping values and computing them again, and takes less time than this."""
+    def checkpointed(self, most_seconds: float = math.inf, is_patient: bool = True) -> Plan | None:
+        """A plan that fits by dropping values and computing them again, and takes less time than this.
+
+        Unless it `is_patient`, it gives up if there is none with the loops at their roomiest.
+        """
         plan, runners = self.plan, self.pricer.sketch.runners.values()
         bare = self._bare_flow
         if bare.least_budget > plan.budget:
@@ -145,7 +149,7 @@ class Outline:
                 step = steps[position] = self._modest(position, room, most)
                 if self.pricer.footprint(step).total > room or any(p.is_hopeless for p in nested_plans(step)):
                     return best
-            if steps in tried:
+            if steps in tried or any(steps == old and most_seconds <= time for old, time in self._failures):
                 continue
             tried.append(steps)
             flow = Dataflow(plan, steps, self.pricer) if runners else bare
@@ -153,6 +157,10 @@ class Outline:
                 if self._planner.is_probe:
                     return found
                 best, most_seconds = found, seconds(found) / _NEARLY
+                continue
+            self._failures.append((steps, most_seconds))
+            if not (best or is_patient):
+                break
         return best
 
     def _dropping(self, flow: Dataflow, most_seconds: float) -> Plan | None:

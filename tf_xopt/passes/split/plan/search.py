@@ -116,12 +116,20 @@ class Search:
         # Two caps can come to the same loops.
         outlines = {outline.least_seconds: outline for outline in self._crowded}.values()
         self._crowded = []
-        for outline in sorted(outlines, key=lambda outline: (outline.is_cramped, outline.least_seconds)):
+        self._checkpoint(sorted(outlines, key=lambda outline: (outline.is_cramped, outline.least_seconds)))
+
+    def _checkpoint(self, outlines: list[Outline]) -> None:
+        for outline in self._promising(outlines):
+            if plan := outline.checkpointed(self._to_beat):
+                self._consider(plan)
+
+    def _promising(self, outlines: list[Outline]) -> Iterator[Outline]:
+        """Those whose checkpoints could beat the best plan, as it stands when their turn comes."""
+        for outline in outlines:
             if self._best and (self._planner.is_probe or (outline.is_cramped and self._best.has_checkpoints)):
                 break
-            is_promising = CHEAP * outline.least_seconds < self._to_beat
-            if is_promising and (plan := outline.checkpointed(self._to_beat)):
-                self._consider(plan)
+            if CHEAP * outline.least_seconds < self._to_beat:
+                yield outline
 
     def _consider(self, plan: Plan) -> None:
         if not plan.fits:
