@@ -130,7 +130,9 @@ class Extent(UnknownSize):
         return Counter(unknown.root for unknown in self._unknowns)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Extent) and _parts(self) == _parts(other)
+        if not isinstance(other, Extent) or self.coefficient != other.coefficient:
+            return False
+        return self._unknowns == other._unknowns or self.unknowns == other.unknowns
 
     def __hash__(self) -> int:
         return hash(self.planned)  # its unknowns may yet be found equal to others

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tf_xopt.graph.extents import Size
+from tf_xopt.graph.extents import Size, has_extents
 from tf_xopt.graph.types import DType, Shape, TensorType
 
 PARAMETER = "_Parameter"
@@ -41,9 +41,12 @@ class Origin(NamedTuple):
     locate: Callable[[], str] = str  # finding the file and line is slow, and seldom needed
 
 
-@functools.lru_cache(maxsize=4096)
 def _facts(type: TensorType) -> tuple[int, bool]:
     return int(type.nbytes), type.is_static
+
+
+# Not for extents: those of one planned size share a hash, and planning makes thousands of them.
+_shared_facts = functools.lru_cache(maxsize=4096)(_facts)
 
 
 class Value:
@@ -56,7 +59,7 @@ class Value:
 
     def __init__(self, node: Node, index: int, type: TensorType) -> None:
         self.node, self.index, self.type = node, index, type
-        self.nbytes, self.is_static = _facts(type)
+        self.nbytes, self.is_static = (_facts if has_extents(type.shape) else _shared_facts)(type)
         self.contents: np.ndarray | None = None
         self.extents: Shape | None = None
 

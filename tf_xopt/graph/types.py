@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,9 +109,10 @@ class TensorType(NamedTuple):
     @property
     def nbytes(self) -> int:
         """To plan with."""
+        count = math.prod([planned(n) for n in self.shape or ()])
         if self.holds and self.dtype == VARIANT:
-            return planned(self.size) * self.holds.nbytes  # a list of lists is stacked to a vector of them
-        return planned(self.size) * _size(self.dtype)
+            return count * self.holds.nbytes  # a list of lists is stacked to a vector of them
+        return count * _size(self.dtype)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{'...' if self.shape is None else ','.join(map(repr, self.shape))}]"
