@@ -1,6 +1,8 @@
 """Sizes that depend on data are padded to their bounds under XLA, and read at run time on the executor."""
 
+import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from harness import (
 )
 
 import tf_xopt
+from tf_xopt.pipeline import selections
 from tf_xopt.runtime import devices
 
 N, LIMIT = 200, "120KB"
@@ -234,6 +237,25 @@ def test_a_bound_that_cannot_fit_is_a_warning(jit):
     with pytest.warns(tf_xopt.XoptWarning, match="needs about" if jit else "passes 50 items"):
         rewritten = check(fn, X, ALL, memory_limit=LIMIT, jit_compile=jit)
     assert rewritten.loops
+
+
+def test_a_plan_for_few_items_names_a_limit_that_covers_any_number():
+    fn = with_gradients(masked_tokens)
+    with pytest.warns(tf_xopt.XoptWarning, match="passes [0-9]+ items") as caught:
+        plan(fn, X, ALL, memory_limit="15KB", jit_compile=False)
+    named = re.search("A memory limit of (.*) would cover the bounds", str(caught[0].message))[1]
+    assert_tiled(fn, ALL, SOME, memory_limit=named, jit_compile=False)
+
+
+def test_a_plan_for_a_higher_limit_that_fits_this_one_gives_no_warning(monkeypatch, jit):
+    attempt = selections._attempt
+
+    def missing_the_first(start, context):
+        is_first = context.limit == context.options.memory_limit
+        return attempt(start, replace(context, limit=context.limit * (100 if is_first else 0.5)))
+
+    monkeypatch.setattr(selections, "_attempt", missing_the_first)
+    assert assert_tiled(with_gradients(pairs), SOME, jit_compile=jit).peak <= 120_000
 
 
 def test_the_report_counts_a_bound_that_does_not_fit():

@@ -22,9 +22,11 @@ from tf_xopt.pipeline.limits import within_limit
 from tf_xopt.pipeline.runs import FOR_ANY_LIMIT, FOR_ONE_LIMIT, NAMED, ROLLED_BACK, Run, run_passes
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report.unknown_sizes import describe_bounds, unknown_sizes
+from tf_xopt.sizes import rounded_up
 
 _FOR_NAMED_SIZES = tuple(each for each in FOR_ANY_LIMIT if each.name != "sparse")
 _FEWER = 4  # the factor between the numbers of selected items that are tried, where a bound does not fit
+_FURTHEST_ADVICE = 64  # times the limit: how far up to look for one that holds for any data
 _LONG_SECONDS = 1
 _MOST_REPEATS = 3  # of the function's arithmetic, if a plan that was made for few items gets all
 
@@ -36,10 +38,11 @@ class Verdict(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """A run that does not hold the limit for all data."""
+    """A run that was made for a higher limit, or for fewer items than the bounds allow."""
 
     run: Run
-    most_selected: int | None = None  # up to which it does, if it ever does
+    limit: float | None = None
+    most_selected: int | None = None
 
 
 def judged(start: Run, context: Context, default_limit: float) -> Verdict:
@@ -82,8 +85,14 @@ def _with_bounds(start: Run, plain: Run, context: Context, default_limit: float)
         found = _over_limit(renamed, context, counted.needed)
     else:
         found = _on_true_sizes(start, run, counted.needed, renamed, at_bounds, context)
-    run, most = found or (counted, None)
-    message = describe_bounds(start.graph, unknown_sizes(run.planned).from_data, run.needed, most)
+    run, made_for, most = found or Partial(counted)
+    if made_for and run.fits(context.limit):  # the search is not exhaustive, and missed it at first
+        return Verdict(*within_limit(renamed, run, context), renamed)
+    ceiling = min(counted.needed, _FURTHEST_ADVICE * context.limit)
+    for_any_data = _over_limit(renamed, context, ceiling) if most else None
+    higher_limit = for_any_data.limit if for_any_data else None
+    unbounded = unknown_sizes(run.planned).from_data
+    message = describe_bounds(start.graph, unbounded, run.needed, most, higher_limit)
     run.notes.append(("limit", Note(Entry.WARNING, message)))
     return Verdict(run, None, None)
 
@@ -91,9 +100,9 @@ def _with_bounds(start: Run, plain: Run, context: Context, default_limit: float)
 def _over_limit(start: Run, context: Context, ceiling: float) -> Partial | None:
     """The plan for the bounds that comes closest to the limit, within a factor of two."""
     limit = context.limit
-    while (limit := 2 * limit) < ceiling:
+    while (limit := rounded_up(2 * limit)) < ceiling:
         if (run := _attempt(start, replace(context, limit=limit))).fits(limit):
-            return Partial(run)
+            return Partial(run, limit)
     return None
 
 
@@ -117,7 +126,7 @@ def _on_true_sizes(
             if added_at_bound > _MOST_REPEATS * flops(renamed.input):
                 continue
         if run.fits(context.limit):
-            return Partial(run, most)
+            return Partial(run, most_selected=most)
     return None
 
 

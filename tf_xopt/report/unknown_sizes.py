@@ -30,8 +30,13 @@ class UnknownSizes:
         return f"the memory limit does not cover sizes that depend on data: {_listed(self.from_data)}"
 
 
-def describe_bounds(graph: Graph, unbounded: list[Value], needed: float, most_selected: int | None) -> str:
-    """For selections whose bounds do not fit. `needed` is the limit that a full selection calls for."""
+def describe_bounds(
+    graph: Graph, unbounded: list[Value], needed: float, most_selected: int | None, higher_limit: float | None
+) -> str:
+    """For selections whose bounds do not fit. `needed` is the limit that a full selection calls for.
+
+    `higher_limit` is one for which a plan was found that holds the bounds.
+    """
     nodes = (node for inner in graph.walk() for node in inner.nodes if node.op in SELECTIONS)
     listed = UnknownSizes(from_data=[node.output for node in nodes if not node.output.is_static])
     outcome = (
@@ -40,7 +45,8 @@ def describe_bounds(graph: Graph, unbounded: list[Value], needed: float, most_se
         else f"At their bounds the plan needs about {format_size(needed)}"
     )
     rest = f", leaving aside {_listed(unbounded)}" if unbounded else ""
-    return f"{listed.describe_data()}. {outcome}{rest}"
+    advice = f". A memory limit of {format_size(higher_limit)} would cover the bounds" if higher_limit else ""
+    return f"{listed.describe_data()}. {outcome}{rest}{advice}"
 
 
 def unknown_sizes(graph: Graph) -> UnknownSizes:

@@ -1,5 +1,6 @@
 """Values that are dropped and computed again, and the training steps that need that."""
 
+import math
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from harness import check, integers, normal, plan, with_gradients
 
 import tf_xopt
 from tf_xopt.passes.split.plan import planner
+from tf_xopt.passes.split.plan.outline import Outline
 from tf_xopt.pipeline import limits
 
 ROWS, WIDTH = 512, 64
@@ -218,6 +220,16 @@ def every_graph_is_large(monkeypatch):
 
 def test_the_shorter_search_of_a_large_graph_finds_checkpoints(every_graph_is_large, jit):
     assert has_checkpoints(check(*network(10), memory_limit=tight(jit), jit_compile=jit))
+
+
+def test_a_large_graph_goes_back_to_the_outlines_whose_first_try_failed(every_graph_is_large, monkeypatch):
+    checkpointed = Outline.checkpointed
+
+    def only_at_leisure(outline, most_seconds=math.inf, is_patient=True):
+        return checkpointed(outline, most_seconds) if is_patient and most_seconds == math.inf else None
+
+    monkeypatch.setattr(Outline, "checkpointed", only_at_leisure)
+    assert has_checkpoints(plan(*network(10), memory_limit=tight(True)))
 
 
 @pytest.mark.filterwarnings("ignore::tf_xopt.XoptWarning")
