@@ -84,6 +84,9 @@ class Simulation:
     def peak_step(self) -> int:
         return self.live.index(self.peak)
 
+    def add(self, by_step: Iterable[int]) -> None:
+        self.live = [live + more for live, more in zip(self.live, by_step)]
+
 
 class Heap:
     """The memory behaviour of one graph on one back end.
@@ -225,38 +228,37 @@ class Heap:
                 of_heavy += max([self.demand[node], *[sizes[x] for x in node.inputs]]) >= self.heavy_from
             levels[node] = of_all, of_heavy
         runs = [self.simulate(sorted(nodes, key=lambda node: levels[node][i])) for i in (0, 1)]
-        if siblings := self.backend.sibling_bytes(nodes, waits):
-            for run in runs:
-                run.live = [live + siblings.get(node, 0) for node, live in zip(run.order, run.live)]
+        siblings = self.backend.sibling_bytes(nodes, waits)
         early = [(node, x) for node, x in self.rearranged.items() if node not in waits]
-        for run in runs if early else ():
-            self._add_early_copies(run, early)
-        for run in runs if self._from_loops else ():
-            outside = hoisting.bytes_outside(run.order, self._from_loops, self._sources)
-            run.live = [live + more for live, more in zip(run.live, outside)]
         copied = list(unawaited_readers(self.updates, nodes, awaited, waits))
-        for run in runs if copied else ():
-            held = bytes_held(copied, run.order, self.backend.is_compiled)
-            run.live = [live + more for live, more in zip(run.live, held)]
+        for run in runs:
+            if siblings:
+                run.add(siblings.get(node, 0) for node in run.order)
+            if early:
+                run.add(self._early_copies(run.order, early))
+            if self._from_loops:
+                run.add(hoisting.bytes_outside(run.order, self._from_loops, self._sources))
+            if copied:
+                run.add(bytes_held(copied, run.order, self.backend.is_compiled))
         return max(runs, key=lambda simulation: simulation.peak)
 
-    def _add_early_copies(self, run: Simulation, copies: Iterable[tuple[Node, Value]]) -> None:
+    def _early_copies(self, order: Sequence[Node], copies: Iterable[tuple[Node, Value]]) -> Iterable[int]:
         """A rearranged operand is held twice, from when it is made until it is last read as it is."""
-        steps = {node: step for step, node in enumerate(run.order)}
+        steps = {node: step for step, node in enumerate(order)}
         last_read = {
             traits.behind_aliases(x): step
-            for step, node in enumerate(run.order)
+            for step, node in enumerate(order)
             for x in node.inputs
             if x is not self.rearranged.get(node)
         }
-        changes = [0] * (len(run.order) + 1)
+        changes = [0] * (len(order) + 1)
         for node, operand in copies:
             start = steps[(x := traits.behind_aliases(operand)).node] + 1
             end = steps[node] if x.op in traits.GIVEN else min(steps[node], last_read.get(x, 0) + 1)
             if start < end:
                 changes[start] += x.nbytes
                 changes[end] -= x.nbytes
-        run.live = [live + more for live, more in zip(run.live, accumulate(changes))]
+        return accumulate(changes)
 
     def least_peak(self) -> int:
         """No order takes less. It is what must be live at one node: made before it, and read after it."""
