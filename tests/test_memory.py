@@ -32,8 +32,8 @@ def test_no_op_took_more_on_the_h100_compiler_than_the_model_says():
 
 
 def test_holes_and_libraries_stay_inside_a_small_limit():
-    assert "6 inside" in output_of(
-        "check_limits.py", "cpu", "--show", "53", "162", "233", "748", "789", "983"
+    assert "7 inside" in output_of(
+        "check_limits.py", "cpu", "--show", "53", "111", "162", "233", "748", "789", "983"
     )
 
 

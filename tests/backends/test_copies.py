@@ -2,7 +2,7 @@
 
 import pytest
 import tensorflow as tf
-from harness import check, normal, op_counts, plan, with_gradients
+from harness import check, normal, op_counts, plan, quietly, with_gradients
 from memory import meters
 from memory.meters import buffer_bytes
 
@@ -148,3 +148,13 @@ def test_a_sum_of_bfloat16_that_another_op_reads_too_stays_in_its_limit():
     x = normal(601, 500, dtype="bfloat16")
     assert buffer_bytes(tf.function(fn, jit_compile=True), x) > 1e6
     assert buffer_bytes(check(fn, x, memory_limit="500kB").function, x) <= 500e3
+
+
+@pytest.mark.parametrize(("limit", "is_nested"), [("3MB", True), ("9MB", False)])
+def test_the_holes_of_an_operand_that_each_trip_widens_decide_whether_loops_nest(limit, is_nested):
+    def fn(x, y):
+        return tf.reduce_sum(tf.cumsum(tf.matmul(x, y, transpose_b=True), 1), 1)
+
+    specs = [tf.TensorSpec([4001, 64], "float16")] * 2
+    rewritten = quietly(plan, fn, *specs, jit_compile=False, memory_limit=limit)
+    assert ("within that" in str(rewritten.report)) == is_nested

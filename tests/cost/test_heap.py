@@ -197,3 +197,28 @@ def test_the_holes_of_nested_loops_add_up():
         return heap_of(imported(lambda x: loop(body, x), tf.TensorSpec([10**6]))[1], EXECUTOR).library
 
     assert holes(lambda x: turned_twice(*loop(turned_twice, x))) >= 2 * holes(turned_twice) > 0
+
+
+def contracted(x, weights):
+    return tf.einsum("jk,jlk->l" if weights.shape.rank == 3 else "jk,lk->l", x, weights)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "is_copied"),
+    [((8, 4000, 8), "float32", True), ((4000, 64), "float16", True), ((4000, 64), "float32", False)],
+)
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_product_in_a_loop_leaves_holes_where_it_copies_its_operand(shape, dtype, is_copied, device):
+    """A copy of 1 MB on each trip makes the resident set grow by up to 6 MB. The margin covers 30% of it."""
+
+    def fn(x, weights):
+        return loop(lambda y: [y + tf.reduce_sum(contracted(y, weights))], x)
+
+    graph = imported(fn, tf.TensorSpec([8, shape[-1]], dtype), tf.TensorSpec(shape, dtype))[1]
+    assert (peak_bytes(graph, backend_for(device, False)) > 4.2e6) == (is_copied and device == "cpu")
+
+
+@pytest.mark.parametrize(("length", "has_holes"), [(2**14, False), (2**15, True)])
+def test_small_tiles_leave_holes_unless_they_are_always_reused(length, has_holes):
+    graph = imported(lambda x: loop(lambda y: [flip(flip(y))], x), tf.TensorSpec([length]))[1]
+    assert (heap_of(graph, EXECUTOR).library > 500_000) == has_holes

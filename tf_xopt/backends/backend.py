@@ -178,12 +178,15 @@ class Backend(abc.ABC):
         """The bytes that are rearranged around the matrix product."""
         return sum(value.nbytes for value in copied_operands(node))
 
+    def widened_to_contract(self, node: Node) -> int:
+        """The float32 copies, where the device cannot multiply in half precision."""
+        is_widened = node.output.dtype.is_half and not self.profile.has_half_products
+        return 2 * (traits.all_operands(node) + node.output.nbytes) if is_widened else 0
+
     def contraction_bytes(self, node: Node) -> int:
-        total = self.copied_to_contract(node)
+        total = self.copied_to_contract(node) + self.widened_to_contract(node)
         if self.profile.name == "cpu" and is_of_matrices(node):
             total += min(traits.all_operands(node), PACKED_BYTES) // 2
-        if node.output.dtype.is_half and not self.profile.has_half_products:
-            total += 2 * (traits.all_operands(node) + node.output.nbytes)
         return total
 
     def convolution_bytes(self, node: Node) -> int:
@@ -223,6 +226,10 @@ class Backend(abc.ABC):
 
     def waste_bytes(self, sizes: Iterable[int]) -> int:
         """What the allocator wastes when a graph makes tensors of these sizes, each once."""
+        return 0
+
+    def rerun_waste_bytes(self, nodes: Iterable[Node], sizes: Iterable[int]) -> int:
+        """What it wastes besides when a loop runs these ops, with tensors of these sizes, however often."""
         return 0
 
     def churn_bytes(self, size: float, trips: int) -> int:

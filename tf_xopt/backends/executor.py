@@ -18,7 +18,7 @@ from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
-from tf_xopt.rules import rule_for, traits
+from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.contractions import PACKED_BYTES
 from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
@@ -94,6 +94,14 @@ class Executor(Backend):
 
     def waste_bytes(self, sizes: Iterable[int]) -> int:
         return holes.of_tensors(sizes) if self._is_on_cpu else 0
+
+    def rerun_waste_bytes(self, nodes: Iterable[Node], sizes: Iterable[int]) -> int:
+        """A product copies its operands on every trip, even those that no tile makes smaller."""
+        if not self._is_on_cpu:
+            return 0
+        products = (node for node in nodes if kind_of(node) is Kind.CONTRACTION)
+        copies = (self.copied_to_contract(node) + self.widened_to_contract(node) for node in products)
+        return max(holes.of_copies(copies), holes.of_small_tiles(sizes))
 
     def churn_bytes(self, size: float, trips: int) -> int:
         return holes.of_loop(size, trips) if self._is_on_cpu else 0

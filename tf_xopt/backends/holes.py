@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 MAPPED_AFRESH = 2**25  # from this size on, a block goes back to the system
 
-_LEAST_TENSOR = 2**17  # with smaller ones the waste does not show
-_HOLES_OF_A_GRAPH, _HOLES_OF_A_LOOP = 8, 32
+_LEAST_TENSOR = 2**17  # with smaller ones the waste stays near a megabyte
+_HOLES_OF_A_GRAPH, _HOLES_OF_A_LOOP, _HOLES_OF_SMALL_TILES, _HOLES_OF_COPIES = 8, 32, 12, 4
 _ALWAYS_REUSED, _HOLES_OF_A_LIBRARY, _MOST_OF_A_LIBRARY = 2**16, 2, 3 * 10**6
 _LEAST_BLOCK, _MANY_BLOCKS, _HOLES_OF_MANY = 2**21, 8, 3
 
@@ -27,6 +27,18 @@ def of_tensors(sizes: Iterable[int]) -> int:
 def of_loop(size: float, trips: int) -> int:
     """Each trip makes a tensor of this size."""
     return int(min(trips, _HOLES_OF_A_LOOP) * size) if _LEAST_TENSOR < size < MAPPED_AFRESH else 0
+
+
+def of_small_tiles(sizes: Iterable[int]) -> int:
+    """Each trip makes tensors of these sizes. Those that are too small for `of_loop` leave fewer holes."""
+    largest = max((size for size in sizes if size <= _LEAST_TENSOR), default=0)
+    return _HOLES_OF_SMALL_TILES * max(0, largest - _ALWAYS_REUSED)
+
+
+def of_copies(sizes: Iterable[int]) -> int:
+    """On each trip, ops take blocks of these sizes, and give them back before they end."""
+    largest = max((size for size in sizes if size < MAPPED_AFRESH), default=0)
+    return _HOLES_OF_COPIES * max(0, largest - _ALWAYS_REUSED)
 
 
 def largest_tile(most_waste: float) -> float:

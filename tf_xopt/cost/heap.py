@@ -93,7 +93,7 @@ class Heap:
 
     Parameters, constants, variables and outputs do not count. A loop's body is different in that its outputs
     count, unless they take over the memory of the state that they replace. `footprints` overrides what some
-    nodes take.
+    nodes take. `is_trip` is for the trip of a planned loop, which has no state yet.
     """
 
     def __init__(
@@ -102,6 +102,7 @@ class Heap:
         backend: Backend,
         is_loop_body: bool,
         footprints: Mapping[Node, Footprint] | None = None,
+        is_trip: bool = False,
     ) -> None:
         self._nodes, self.backend = graph.nodes, backend
         self._hoisted = backend.hoisted(graph) if is_loop_body else []
@@ -132,6 +133,8 @@ class Heap:
         self._waste = backend.waste_bytes([*self._fresh_sizes(graph), *self._copies.values()])
         if self._state:
             self._waste += sum(backend.churn_bytes(size, _MOVES) for size in self._copies.values())
+        if is_loop_body or is_trip:
+            self._waste += backend.rerun_waste_bytes(graph.nodes, self.tensor_sizes)
         # Replicas each have the limit to themselves. An op on none of their devices counts for all.
         self.devices = backend.separate_memories(graph)
         known = footprints or {}

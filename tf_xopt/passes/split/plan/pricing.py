@@ -40,10 +40,9 @@ class Pricer:
         if self.sketch.graph is plan.graph and not self.sketch.runners:
             self._outline = heap_of(plan.graph, plan.backend, is_loop_body)
         else:
-            nothing = dict.fromkeys(self.sketch.runners, Footprint())
-            self._outline = Heap(
-                self.sketch.graph, plan.backend, is_loop_body, self.sketch.footprints | nothing
-            )
+            footprints = self.sketch.footprints | dict.fromkeys(self.sketch.runners, Footprint())
+            is_trip = plan.role is Role.TRIP
+            self._outline = Heap(self.sketch.graph, plan.backend, is_loop_body, footprints, is_trip)
         self._outline_run = self._leanest_outline()
         self.peak_outside_loops = self._outline_run.peak
 
@@ -153,7 +152,7 @@ def trip_price(
 ) -> Price:
     """For a trip with no loops of its own."""
     sketch = TripSketch(body, tile, backend)
-    heap = Heap(sketch.graph, backend, False, sketch.footprints)
+    heap = Heap(sketch.graph, backend, False, sketch.footprints, is_trip=True)
     run = _run(sketch, heap, budget, scheduler)
     return Price(run.peak, heap.library, run.peak, tensor_sizes=heap.tensor_sizes)
 
