@@ -55,12 +55,16 @@ uses("BiasAdd", plain=lambda p: [p.x(), p.x(p.n)])
 
 # Contractions
 
+DEPTH = 16411  # XLA's CPU kernel sums so many terms in pieces
+
 uses(
     "MatMul",
     plain=lambda p: [p.x(), p.x(p.n, min(p.n, 32))],
     outer=lambda p: [p.x(p.m, 16), p.x(16, p.n)],
     turned_left=lambda p: [p.x(), p.x(p.m, min(p.m, 32)), True, False],
     turned_right=lambda p: [p.x(min(p.n, 32), p.n), p.x(), False, True],
+    deep=lambda p: [p.x(70, DEPTH), p.x(min(p.m, p.n, 100), DEPTH), False, True],
+    two_rows=lambda p: [p.x(2, 3000), p.x(min(p.m, p.n, 256), 3000), False, True],
     vector=lambda p: [p.x(), p.x(p.n, 1)],
     row=lambda p: [p.x(1, p.m), p.x()],
 )
@@ -68,6 +72,7 @@ uses(
     "BatchMatMul BatchMatMulV2",
     plain=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[0], x.shape[2], 8)],
     adjoint=lambda p: [x := p.x(*p.form.cube), p.x(*x.shape[:2], 8), True, False],
+    deep=lambda p: [p.x(2, 60, DEPTH), p.x(2, DEPTH, min(p.m, p.n, 100))],
     adjoint_right=lambda p: [p.x(*p.form.cube), p.x(*p.form.cube), False, True],
 )
 uses("BatchMatMulV2", shared=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[2], 8)])
@@ -77,6 +82,7 @@ uses(
     batched=lambda p: [[p.x(*p.form.cube), p.x(*p.form.cube)], "bik,bjk->bij"],
     moved=lambda p: [[x := p.x(*p.form.cube), p.x(8, *x.shape[1:])], "ibk,jbk->ibj"],
     dense=lambda p: [[x := p.x(*p.form.cube), p.x(x.shape[2], 8)], "bik,kj->bij"],
+    folded=lambda p: [[p.x(20, (x := p.x(*p.form.cube)).shape[2]), x], "ik,jlk->ijl"],
     rows=lambda p: [[p.x(), p.x()], "ij,ij->i"],
     sum=lambda p: [[p.x()], "ij->j"],
     summed_alone=lambda p: [[p.x(), p.x(p.n)], "ij,j->j"],

@@ -23,6 +23,7 @@ from tf_xopt.rules.contractions import PACKED_BYTES
 from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches a gradient lays out at a time
+_VOLUME_PATCH_BYTES = 2**29  # in 3-D it fills the processor's L3 cache instead, which may be this large
 _PATCHES_AT_ONCE = 8 * 10**6  # a convolution too small to share out among threads lays out all of its patches
 _ITEM_BYTES, _LEAST_ITEMS = 256, 512  # a shorter list's headers do not show beside a call's bookkeeping
 _MOST_RUNS = 3  # of reduced and of kept axes
@@ -84,7 +85,8 @@ class Executor(Backend):
             widened = convolution.patch_elements * result.dtype.accumulator.size
             return max(least, min(widened, _PATCHES_AT_ONCE))
         of_one_image = patches // planned(result.shape[0])
-        at_once = max(_PATCH_BYTES, of_one_image * is_for_kernel) + of_one_image
+        target = _VOLUME_PATCH_BYTES if kernel.rank == 5 else _PATCH_BYTES
+        at_once = max(target, of_one_image * is_for_kernel) + of_one_image
         return max(least, min(patches, at_once) + min(patches, 2 * PACKED_BYTES))
 
     def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:

@@ -9,7 +9,7 @@ from tf_xopt.backends.backend import Lowering, Place, Views
 from tf_xopt.backends.moving_slices import DYNAMIC_SLICES
 from tf_xopt.backends.scratch import Meter, measured_bytes
 from tf_xopt.backends.xla import Xla
-from tf_xopt.backends.xla_cpu import depthwise
+from tf_xopt.backends.xla_cpu import depthwise, packing
 from tf_xopt.backends.xla_cpu.convolutions import (
     fast_form_bytes,
     is_slow_as_written,
@@ -24,10 +24,9 @@ from tf_xopt.backends.xla_cpu.products import with_fast_products
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
-from tf_xopt.rules.contractions import copied_operands, is_of_matrices, sums_along_rows, unfolded_transposes
+from tf_xopt.rules.contractions import copied_operands, unfolded_transposes
 from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
-_PACKED_DEPTH = 768  # how much of the summed axis the slower matrix kernel copies at a time
 # A small convolution lays out all of its patches at once, and glibc keeps a few such blocks.
 _PATCH_COPIES, _MOST_PATCH_BYTES = 3, 6 * 10**6
 _LONGEST_FUSED = 32  # XLA reduces integers itself, and stores the operand if the axis is longer
@@ -55,9 +54,7 @@ class XlaCpu(Xla):
         return max(super().scratch_bytes(node), 2 * node.inputs[0].nbytes if is_widened else 0)
 
     def contraction_bytes(self, node: Node) -> int:
-        """A product of matrices has its copies among the library's bytes."""
-        is_with_vector = len(node.inputs) == 2 and not is_of_matrices(node)
-        copied = set(unfolded_transposes(node)) - set(copied_operands(node)) if is_with_vector else set()
+        copied = set(unfolded_transposes(node)) - set(copied_operands(node)) if len(node.inputs) == 2 else ()
         return super().contraction_bytes(node) + sum(value.nbytes for value in copied)
 
     def convolution_bytes(self, node: Node) -> int:
@@ -92,10 +89,9 @@ class XlaCpu(Xla):
             channels = planned(convolution.result.shape[convolution.channel_axis])
             padding = 0 if convolution.is_depthwise else -channels % _PACKED_CHANNELS
             return sliding.nbytes * (channels + padding) // max(channels, 1)
-        if rule.kind is not Kind.CONTRACTION or not is_of_matrices(node) or sums_along_rows(node, 0):
-            return 0
-        share = min(1, _PACKED_DEPTH * 2 * node.output.size / rule.flops)
-        return int(share * traits.all_operands(node))
+        if node.op == "Transpose":
+            return packing.of_transpose(node)
+        return packing.of_product(node) if rule.kind is Kind.CONTRACTION else 0
 
     def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
         taken = [(node, size - _block_bytes(node)) for node, size in blocks if node.op in CONVOLUTIONS]

@@ -1,0 +1,64 @@
+"""The copies that XLA's CPU libraries make of a matrix product's operands, beside XLA's own buffers.
+
+The fast kernel, which takes a left operand that is summed along its rows, packs the right one a few columns
+at a time. A long sum it does in pieces, and then it packs all columns at once, unless they fill whole blocks.
+"""
+
+from __future__ import annotations
+
+from tf_xopt.graph.extents import planned
+from tf_xopt.graph.ir import Node
+from tf_xopt.rules import Kind, Rule, rule_for, traits
+from tf_xopt.rules.contractions import is_of_matrices, sums_along_rows, unfolded_transposes
+
+_PACKED_DEPTH = 768  # how much of the summed axis the slower kernel copies at a time
+_BLOCK, _LANES = 64, 16  # in columns. With AVX-512, whose sizes are multiples of those of other processors
+_SHALLOW, _LONGEST_PIECE = 1024, 8000  # up to the first, the blocks are within what the table has
+_BLOCKS_AT_ONCE = 2
+_FEW_ROWS = 32  # for so few, the fast kernel packs only if it must, and the slower one takes wider blocks
+_MOST_FOR_FEW_ROWS = 5 * 10**6
+_FAST_TYPES = ("float32", "float16", "bfloat16")
+
+
+def of_product(node: Node) -> int:
+    rule = rule_for(node)
+    assert rule is not None
+    if not is_of_matrices(node):
+        return 0
+    share = 0 if sums_along_rows(node, 0) else min(1, _PACKED_DEPTH * 2 * node.output.size / rule.flops)
+    packed = max(_packed(node, 1), _packed(node, 0) if _is_result_turned(node, rule) else 0)
+    return max(packed, int(share * traits.all_operands(node)))
+
+
+def of_transpose(node: Node) -> int:
+    """XLA transposes a product by swapping its operands."""
+    product = node.inputs[0].node
+    rule = rule_for(product) if product.op in traits.PRODUCT else None
+    return _packed(product, 0) if rule and rule.kind is Kind.CONTRACTION and is_of_matrices(product) else 0
+
+
+def _is_result_turned(node: Node, rule: Rule) -> bool:
+    """Whether the result ends with an axis that only the left operand has."""
+    labels = [label for label, n in zip(rule.results[0], node.output.shape) if n > 1]
+    return bool(labels) and labels[-1] not in rule.operands[1]
+
+
+def _packed(node: Node, position: int) -> int:
+    """If the kernel gets this operand as the right one."""
+    rule, left, right = rule_for(node), node.inputs[1 - position], node.inputs[position]
+    assert rule is not None
+    depth, rows, columns = (planned(rule.flops) // (2 * planned(x.size)) for x in (node.output, right, left))
+    if depth <= _SHALLOW:
+        return 0
+    if right.dtype not in _FAST_TYPES:
+        return min(right.nbytes, _MOST_FOR_FEW_ROWS) if rows <= _FEW_ROWS else 0
+    if not (sums_along_rows(node, 1 - position) or left in unfolded_transposes(node)):
+        return 0
+    is_in_order = not sums_along_rows(node, position) and right.op not in ("Transpose", "Const")
+    if is_in_order and rows <= _FEW_ROWS and columns > _LANES:
+        return 0
+    padded = columns + -columns % (_BLOCK if columns > _BLOCK else _LANES if columns > 4 else 4)
+    whole = traits.widened_bytes(right) * padded // max(columns, 1)
+    if depth > _LONGEST_PIECE and columns % _BLOCK:
+        return whole
+    return min(whole, _BLOCKS_AT_ONCE * _BLOCK * min(depth, _LONGEST_PIECE) * 4)
