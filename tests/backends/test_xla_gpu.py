@@ -197,3 +197,9 @@ def test_values_and_memory_on_a_gpu(jit):
     memory = tf.config.experimental.get_memory_info("GPU:0")
     assert rewritten.report["device"] == "gpu"
     assert memory["peak"] - memory["current"] < 50e6
+
+
+@pytest.mark.parametrize(("dtype", "is_whole"), [("complex64", True), ("float64", False)])
+def test_a_small_complex_product_gets_a_whole_workspace(dtype, is_whole):
+    specs = tf.TensorSpec([2, 3000], dtype), tf.TensorSpec([3000, 16], dtype)
+    assert (plan(tf.matmul, *specs, device="gpu").peak >= 2**22) == is_whole

@@ -20,6 +20,7 @@ _MOST_PIECES = 128
 # Cutting saves at most the time of one block of the result. That pays for adding up this many bytes of
 # partial results, for each byte along the summed axis.
 _AFFORDABLE = 2000
+_COMPLEX_WORKSPACE = 2**22
 
 
 def is_matrix_kernel(node: Node) -> bool:
@@ -30,10 +31,11 @@ def is_matrix_kernel(node: Node) -> bool:
 
 
 def product_bytes(node: Node, profile: Profile) -> int:
-    """With cuBLAS's workspace, which XLA keeps to the size of the operands."""
+    """With cuBLAS's workspace, which XLA keeps to the size of the operands unless they are complex."""
     if not is_matrix_kernel(node):
         return 0
-    workspace = min(profile.blas_workspace, traits.all_operands(node)) if is_of_matrices(node) else 0
+    wanted = max(traits.all_operands(node), _COMPLEX_WORKSPACE if node.output.dtype.is_complex else 0)
+    workspace = min(profile.blas_workspace, wanted) if is_of_matrices(node) else 0
     return workspace + _pieces(node) * traits.widened_result(node) + padded_bytes(node)
 
 
