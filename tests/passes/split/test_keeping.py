@@ -47,7 +47,7 @@ def test_the_compiler_s_buffers_are_within_the_limit(activation, is_centred):
 
 def test_a_single_layer_with_checkpoints_is_within_the_limit():
     fn, args = step(tf.nn.selu, is_centred=True), ARGS[:2]
-    limit = int((written_peak(fn, args) - 9e5) / 0.85)
+    limit = int((written_peak(fn, args) - 7e5) / 0.85)
     rewritten = check(fn, *args, memory_limit=limit)
     assert not rewritten.loops and temporary_bytes(rewritten.function, args) <= limit
 

@@ -24,7 +24,6 @@ from tf_xopt.backends.xla_cpu.products import with_fast_products
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
-from tf_xopt.rules.contractions import copied_operands, unfolded_transposes
 from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
 # A small convolution lays out all of its patches at once, and glibc keeps a few such blocks.
@@ -54,8 +53,7 @@ class XlaCpu(Xla):
         return max(super().scratch_bytes(node), 2 * node.inputs[0].nbytes if is_widened else 0)
 
     def contraction_bytes(self, node: Node) -> int:
-        copied = set(unfolded_transposes(node)) - set(copied_operands(node)) if len(node.inputs) == 2 else ()
-        return super().contraction_bytes(node) + sum(value.nbytes for value in copied)
+        return super().contraction_bytes(node) + packing.transposed_bytes(node)
 
     def convolution_bytes(self, node: Node) -> int:
         """For a kernel's gradient it moves the batch of both operands last, and then pads one."""

@@ -9,11 +9,11 @@ from __future__ import annotations
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.rules import Kind, Rule, rule_for, traits
-from tf_xopt.rules.contractions import is_of_matrices, sums_along_rows, unfolded_transposes
+from tf_xopt.rules.contractions import copied_operands, is_of_matrices, sums_along_rows, unfolded_transposes
 
 _PACKED_DEPTH = 768  # how much of the summed axis the slower kernel copies at a time
 _BLOCK, _LANES = 64, 16  # in columns. With AVX-512, whose sizes are multiples of those of other processors
-_SHALLOW, _LONGEST_PIECE = 1024, 8000  # up to the first, the blocks are within what the table has
+_SHALLOW, _LONGEST_PIECE = 4096, 8000  # up to the first, the blocks are within what the table has
 _BLOCKS_AT_ONCE = 2
 _FEW_ROWS = 32  # for so few, the fast kernel packs only if it must, and the slower one takes wider blocks
 _MOST_FOR_FEW_ROWS = 5 * 10**6
@@ -25,9 +25,22 @@ def of_product(node: Node) -> int:
     assert rule is not None
     if not is_of_matrices(node):
         return 0
+    return max(_packed(node, 1), _packed(node, 0) if _is_result_turned(node, rule) else 0, _by_slower(node))
+
+
+def transposed_bytes(node: Node) -> int:
+    """The operands that XLA transposes first, less the slower kernel's copies, which are then not made."""
+    copied = set(unfolded_transposes(node)) - set(copied_operands(node)) if len(node.inputs) == 2 else ()
+    total = sum(value.nbytes for value in copied)
+    is_shared = total and is_of_matrices(node) and not _packed(node, 1)
+    return max(0, total - _by_slower(node)) if is_shared else total
+
+
+def _by_slower(node: Node) -> int:
+    rule = rule_for(node)
+    assert rule is not None
     share = 0 if sums_along_rows(node, 0) else min(1, _PACKED_DEPTH * 2 * node.output.size / rule.flops)
-    packed = max(_packed(node, 1), _packed(node, 0) if _is_result_turned(node, rule) else 0)
-    return max(packed, int(share * traits.all_operands(node)))
+    return int(share * traits.all_operands(node))
 
 
 def of_transpose(node: Node) -> int:
@@ -48,11 +61,9 @@ def _packed(node: Node, position: int) -> int:
     rule, left, right = rule_for(node), node.inputs[1 - position], node.inputs[position]
     assert rule is not None
     depth, rows, columns = (planned(rule.flops) // (2 * planned(x.size)) for x in (node.output, right, left))
-    if depth <= _SHALLOW:
-        return 0
     if right.dtype not in _FAST_TYPES:
-        return min(right.nbytes, _MOST_FOR_FEW_ROWS) if rows <= _FEW_ROWS else 0
-    if not (sums_along_rows(node, 1 - position) or left in unfolded_transposes(node)):
+        return min(right.nbytes, _MOST_FOR_FEW_ROWS) if rows <= _FEW_ROWS and depth > _PACKED_DEPTH else 0
+    if depth <= _SHALLOW or not (sums_along_rows(node, 1 - position) or left in unfolded_transposes(node)):
         return 0
     is_in_order = not sums_along_rows(node, position) and right.op not in ("Transpose", "Const")
     if is_in_order and rows <= _FEW_ROWS and columns > _LANES:
