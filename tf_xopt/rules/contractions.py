@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tf_xopt.graph.extents import Size, size_of
+from tf_xopt.graph.extents import Size, planned, size_of
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.rules import traits
 from tf_xopt.rules.combiners import SUM
@@ -74,6 +74,13 @@ def is_of_matrices(node: Node) -> bool:
     rule = rule_for(node)
     assert rule is not None
     return len(node.inputs) == 2 and all(rule.flops > 2 * x.size for x in node.inputs)
+
+
+def length_without(node: Node, value: Value) -> int:
+    """Of the axes that a product's operand or result lacks: its columns, rows or sum. To plan with."""
+    rule = rule_for(node)
+    assert rule is not None
+    return planned(rule.flops) // (2 * planned(value.size))
 
 
 def sums_along_rows(node: Node, position: int) -> bool:

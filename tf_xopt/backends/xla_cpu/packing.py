@@ -6,10 +6,15 @@ at a time. A long sum it does in pieces, and then it packs all columns at once, 
 
 from __future__ import annotations
 
-from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
-from tf_xopt.rules import Kind, Rule, rule_for, traits
-from tf_xopt.rules.contractions import copied_operands, is_of_matrices, sums_along_rows, unfolded_transposes
+from tf_xopt.rules import Kind, Rule, kind_of, rule_for, traits
+from tf_xopt.rules.contractions import (
+    copied_operands,
+    is_of_matrices,
+    length_without,
+    sums_along_rows,
+    unfolded_transposes,
+)
 
 _PACKED_DEPTH = 768  # how much of the summed axis the slower kernel copies at a time
 _BLOCK, _LANES = 64, 16  # in columns. With AVX-512, whose sizes are multiples of those of other processors
@@ -46,8 +51,7 @@ def _by_slower(node: Node) -> int:
 def of_transpose(node: Node) -> int:
     """XLA transposes a product by swapping its operands."""
     product = node.inputs[0].node
-    rule = rule_for(product) if product.op in traits.PRODUCT else None
-    return _packed(product, 0) if rule and rule.kind is Kind.CONTRACTION and is_of_matrices(product) else 0
+    return _packed(product, 0) if kind_of(product) is Kind.CONTRACTION and is_of_matrices(product) else 0
 
 
 def _is_result_turned(node: Node, rule: Rule) -> bool:
@@ -58,9 +62,8 @@ def _is_result_turned(node: Node, rule: Rule) -> bool:
 
 def _packed(node: Node, position: int) -> int:
     """If the kernel gets this operand as the right one."""
-    rule, left, right = rule_for(node), node.inputs[1 - position], node.inputs[position]
-    assert rule is not None
-    depth, rows, columns = (planned(rule.flops) // (2 * planned(x.size)) for x in (node.output, right, left))
+    left, right = node.inputs[1 - position], node.inputs[position]
+    depth, rows, columns = (length_without(node, x) for x in (node.output, right, left))
     if right.dtype not in _FAST_TYPES:
         return min(right.nbytes, _MOST_FOR_FEW_ROWS) if rows <= _FEW_ROWS and depth > _PACKED_DEPTH else 0
     if depth <= _SHALLOW or not (sums_along_rows(node, 1 - position) or left in unfolded_transposes(node)):

@@ -8,10 +8,9 @@ Its choice jumps about with the shapes and differs between releases, so these ar
 from __future__ import annotations
 
 from tf_xopt.backends.profiles import Profile
-from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
-from tf_xopt.rules import rule_for, traits
-from tf_xopt.rules.contractions import is_of_matrices
+from tf_xopt.rules import traits
+from tf_xopt.rules.contractions import is_of_matrices, length_without
 
 _LEAST_FOR_VECTOR = 10**7  # a smaller matrix times a vector becomes a sum
 # The bytes along the summed axis: below which it is never cut, of the shortest piece, and of its alignment.
@@ -48,9 +47,7 @@ def padded_bytes(node: Node) -> int:
 
 
 def _depth_bytes(node: Node) -> int:
-    rule = rule_for(node)
-    assert rule is not None
-    return planned(rule.flops) // (2 * planned(node.output.size)) * node.output.dtype.size
+    return length_without(node, node.output) * node.output.dtype.size
 
 
 def _pieces(node: Node) -> int:
