@@ -28,6 +28,7 @@ from tf_xopt.passes.split.prepare.cuttable import with_cuttable_ops
 from tf_xopt.passes.split.prepare.draws import with_cuttable_draws
 from tf_xopt.passes.split.prepare.into_bodies import move_into_bodies
 from tf_xopt.passes.split.prepare.running import with_cuttable_statistics
+from tf_xopt.passes.split.prepare.stored_values import with_aliases_to_tile
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.passes.split.prepare.user_loops import Form
 from tf_xopt.passes.split.tasks import Body
@@ -94,6 +95,7 @@ class Planner:
         key = body.work, tile, is_first, room, ceiling, self.depth, self.backend
         if key not in self.effort.trips:
             trip = trip_graph(body, tile, self.backend.is_compiled, is_first)
+            trip = with_aliases_to_tile(trip, room, self.backend, is_trip=True)
             self.effort.trips[key] = self.inside_loop(ceiling).plan(trip, room, Role.TRIP)
         return self.effort.trips[key]
 

@@ -82,6 +82,9 @@ class Sizer:
             tile = model.evened(tiling.tile)
             if tiling.is_nested or tile <= self._body.least_tile or self._trip_price(tile).peak <= room:
                 break
+            if self._plan_trip and self._trip_price(self._body.least_tile).peak > room:
+                tiling = tiling._replace(is_nested=True)  # no tile is small enough, so it need not shrink
+                break
             ceiling = 0.95 * model.largest_bytes(tile) * room / self._trip_price(tile).peak
         return [tiling, *(model.ranked(ceiling) if is_complete else ())]
 

@@ -191,6 +191,11 @@ class LoopModel:
         fraction = tile / self.body.units
         return max((size.at(fraction) for size, _ in self._tensors), default=0)
 
+    def _largest_cut_bytes(self, tile: Size) -> float:
+        """Of the tensors that shrink with the tile. Only a nested loop can make the others smaller."""
+        cut = (size for size, _ in self._tensors if size.at(0) < size.at(1))
+        return max((size.at(tile / self.body.units) for size in cut), default=0)
+
     def seconds(self, tile: int, inner_bytes: float = math.inf) -> float:
         """For the whole loop. Nested loops are assumed to cut each tensor down to `inner_bytes`."""
         fraction, backend, largest = tile / self.body.units, self._backend, self.largest_bytes(tile)
@@ -247,9 +252,12 @@ class LoopModel:
                 if not is_complete and largest * self._crowding <= cache_size:
                     break
         inner = min(ceiling, cache_size)
+        outer = self._outer_tiles(flat[0].tile if flat else 0)
+        if not flat and not self._backend.fuses_reductions:
+            outer.add(max((tile for tile in tiles if self._largest_cut_bytes(tile) <= inner), default=least))
         nested = [
             Tiling(self.seconds(tile, inner), tile, is_nested=True)
-            for tile in self._outer_tiles(flat[0].tile if flat else 0)
+            for tile in outer
             if self.largest_bytes(tile) > inner
             and all(can_nest or size.at(tile / units) <= inner for size, can_nest in self._tensors)
         ]

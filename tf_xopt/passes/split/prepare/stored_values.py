@@ -15,12 +15,16 @@ FOR_TILES = "_xopt_for_tiles"  # marks an alias of a stored operand
 _LEAST_SHARE = 1 / 4  # of the limit. Less scratch space is not worth a loop
 
 
-def with_aliases_to_tile(graph: Graph, limit: float, backend: Backend) -> Graph:
+def with_aliases_to_tile(graph: Graph, limit: float, backend: Backend, is_trip: bool = False) -> Graph:
+    """In the graph of a loop's trip, the holes that an op's scratch space leaves count too."""
     outputs = set(graph.outputs)
     aliased: dict[Node, Value] = {}
     for node in graph.nodes:
         rule = rule_for(node)
-        if rule and (rule.free or rule.reduced) and backend.held_bytes(node) > _LEAST_SHARE * limit:
+        if not rule or not (rule.free or rule.reduced):
+            continue
+        waste = backend.rerun_waste_bytes([node], ()) if is_trip else 0
+        if backend.held_bytes(node) + waste > _LEAST_SHARE * limit:
             largest = max((*node.inputs, *node.outputs), key=lambda value: value.nbytes)
             if largest in outputs if largest.node is node else not rule_for(largest.node):
                 aliased[node] = largest
