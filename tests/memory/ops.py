@@ -64,6 +64,7 @@ uses(
     turned_left=lambda p: [p.x(), p.x(p.m, min(p.m, 32)), True, False],
     turned_right=lambda p: [p.x(min(p.n, 32), p.n), p.x(), False, True],
     deep=lambda p: [p.x(70, DEPTH), p.x(min(p.m, p.n, 100), DEPTH), False, True],
+    broad=lambda p: [p.x(130, 400), p.x(400, min(8 * p.n, 8000))],
     two_rows=lambda p: [p.x(2, 3000), p.x(min(p.m, p.n, 256), 3000), False, True],
     vector=lambda p: [p.x(), p.x(p.n, 1)],
     row=lambda p: [p.x(1, p.m), p.x()],
@@ -73,9 +74,17 @@ uses(
     plain=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[0], x.shape[2], 8)],
     adjoint=lambda p: [x := p.x(*p.form.cube), p.x(*x.shape[:2], 8), True, False],
     deep=lambda p: [p.x(2, 60, DEPTH), p.x(2, DEPTH, min(p.m, p.n, 100))],
+    broad=lambda p: [p.x(2, min(3 * p.m, 3000), 500), p.x(2, 500, 64)],
     adjoint_right=lambda p: [p.x(*p.form.cube), p.x(*p.form.cube), False, True],
 )
-uses("BatchMatMulV2", shared=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[2], 8)])
+uses(
+    "BatchMatMulV2",
+    shared=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[2], 8)],
+    shared_turned=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[1], 8), True, False],
+    shared_left=lambda p: [p.x(8, p.form.cube[1]), p.x(*p.form.cube)],
+    shared_in_groups=lambda p: [p.x(2, 1, 8, p.form.cube[1]), p.x(2, *p.form.cube)],
+    crossed=lambda p: [p.x(1, 2, 8, p.form.cube[1]), p.x(p.form.cube[0], 1, *p.form.cube[1:])],
+)
 uses("BatchMatMulV3", plain=lambda p: [x := p.x(*p.form.cube), p.x(x.shape[0], x.shape[2], 8), p.dtype])
 uses(
     "Einsum",
@@ -198,6 +207,11 @@ uses(
     one=lambda p: [a := p.definite(*p.form.squares), p.x(*a.shape[:2], 1)],
     many=lambda p: [a := p.definite(*p.form.squares), p.like(a), {"adjoint": True}],
     long=lambda p: [p.definite(1, min(p.m, p.n) // 4), p.x(1, min(p.m, p.n) // 4, 4 * max(p.m, p.n))],
+)
+uses(
+    "MatrixTriangularSolve",
+    shared=lambda p: [p.definite(1, 48), p.x(min(p.m, 512), 48, 2)],
+    shared_sides=lambda p: [p.definite(min(p.m, 128), 16), p.x(1, 16, min(p.n, 512))],
 )
 uses("FFT IFFT FFT2D IFFT2D", plain=lambda p: [p.x()])
 uses("FFT IFFT", single=lambda p: [p.x(262144 if p.m % 2 == 0 else 262147)])

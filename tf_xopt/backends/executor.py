@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from tf_xopt.backends import einsum_kernel, holes, layouts
+from tf_xopt.backends import eigen, einsum_kernel, holes, layouts
 from tf_xopt.backends.backend import Backend, Collector, Lowering, Tiled
 from tf_xopt.backends.extrema import with_guarded_extrema
 from tf_xopt.backends.scratch import Meter
@@ -19,13 +19,14 @@ from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
-from tf_xopt.rules.contractions import PACKED_BYTES
+from tf_xopt.rules.contractions import PACKED_BYTES, is_broadcast
 from tf_xopt.rules.neural import CONVOLUTIONS, IMAGE_GRADIENTS, KERNEL_GRADIENTS, Convolution
 
 _PATCH_BYTES = 30 * 2**20  # how many bytes of image patches a gradient lays out at a time
 _VOLUME_PATCH_BYTES = 2**29  # in 3-D it fills the processor's L3 cache instead, which may be this large
 _PATCHES_AT_ONCE = 8 * 10**6  # a convolution too small to share out among threads lays out all of its patches
 _ITEM_BYTES, _LEAST_ITEMS = 256, 512  # a shorter list's headers do not show beside a call's bookkeeping
+_PLACE_BYTES = 16
 _MOST_RUNS = 3  # of reduced and of kept axes
 
 
@@ -57,8 +58,15 @@ class Executor(Backend):
         return super().scratch_bytes(node) + (node.inputs[0].nbytes if is_mixed else 0)
 
     def copied_to_contract(self, node: Node) -> int:
+        """The kernel for a batch of matrix products broadcasts by way of indices."""
         rule = rule_for(node) if node.op == "Einsum" else None
-        return max(super().copied_to_contract(node), einsum_kernel.copied_bytes(node, rule) if rule else 0)
+        return max(super().copied_to_contract(node), einsum_kernel.copied_bytes(node, rule)) if rule else 0
+
+    def contraction_bytes(self, node: Node) -> int:
+        """With a place in each operand for each matrix of a batch, and all that the kernel packs."""
+        places = _PLACE_BYTES * planned(math.prod(node.output.shape[:-2])) if is_broadcast(node) else 0
+        packed = eigen.of_product(node, folds_batch=node.op == "Einsum") if self._is_on_cpu else 0
+        return super().contraction_bytes(node) + places + max(0, packed - PACKED_BYTES // 2)
 
     @property
     def copies_to_list(self) -> int:
@@ -86,8 +94,15 @@ class Executor(Backend):
             return max(least, min(widened, _PATCHES_AT_ONCE))
         of_one_image = patches // planned(result.shape[0])
         target = _VOLUME_PATCH_BYTES if kernel.rank == 5 else _PATCH_BYTES
-        at_once = max(target, of_one_image * is_for_kernel) + of_one_image
-        return max(least, min(patches, at_once) + min(patches, 2 * PACKED_BYTES))
+        at_once = min(patches, max(target, of_one_image * is_for_kernel) + of_one_image)
+        channels = planned(kernel.shape[-1])
+        length = planned(kernel.size) // channels  # of one patch
+        count = at_once // (length * result.dtype.size)
+        if is_for_kernel:  # each group of patches gives a whole kernel, which is then added to the result
+            product = kernel.nbytes + eigen.packed_bytes(length, count, channels, result.dtype)
+        else:
+            product = eigen.packed_bytes(count, channels, length, result.dtype)
+        return max(least, at_once + max(product, min(patches, 2 * PACKED_BYTES)))
 
     def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
         """A convolution's patches may be far larger than any tensor."""

@@ -60,3 +60,9 @@ def of_large_blocks(sizes: Iterable[int], is_any_mapped: bool) -> int:
     if len(kept) == _MANY_BLOCKS:
         return _HOLES_OF_MANY * kept[-1]
     return kept[0] if kept and is_any_mapped else 0
+
+
+def of_packed_operands(sizes: Iterable[int]) -> int:
+    """Beyond the largest. No product's block may fit the hole that another's left."""
+    kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if size >= _LEAST_BLOCK))
+    return sum(size for size in kept[1:] if size < MAPPED_AFRESH)

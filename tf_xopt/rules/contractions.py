@@ -91,15 +91,33 @@ def sums_along_rows(node: Node, position: int) -> bool:
     return rule.reduced.isdisjoint(labels) or labels[-1] in rule.reduced
 
 
+def is_broadcast(node: Node) -> bool:
+    """Whether it is a batch of matrix products whose operands have different batches."""
+    return node.op != "Einsum" and node.inputs[0].shape[:-2] != node.inputs[1].shape[:-2]
+
+
+def _has_general_form(node: Node) -> bool:
+    """To XLA, a batch axis that only one operand has is one more axis of its rows or columns."""
+    return node.op == "Einsum" or is_broadcast(node)
+
+
+def _axes_to_arrange(node: Node, value: Value, labels: Labels) -> list[Label | None]:
+    """Those longer than 1, and those of a broadcast matrix, which XLA keeps apart from the batch anyway."""
+    first_kept = value.rank - 2 if is_broadcast(node) else value.rank
+    return [label for axis, label in enumerate(labels) if value.shape[axis] > 1 or axis >= first_kept]
+
+
 def unfolded_transposes(node: Node) -> list[Value]:
-    """An Einsum's operands with their summed axes on the wrong side, and with several axes in one role.
+    """The operands with their summed axes on the wrong side, and with several axes in one role.
 
     Each is transposed and then reshaped, so the product cannot take the transpose in.
     """
     rule = rule_for(node)
     assert rule is not None
     found = []
-    for position, (value, term) in enumerate(zip(node.inputs, rule.operands) if node.op == "Einsum" else ()):
+    for position, (value, term) in enumerate(
+        zip(node.inputs, rule.operands) if _has_general_form(node) else ()
+    ):
         other = rule.operands[position - 1]
         own = [
             label
@@ -117,18 +135,14 @@ def copied_operands(node: Node) -> list[Value]:
     rule = rule_for(node)
     assert rule is not None
     values, terms = (*node.inputs, node.output), (*rule.operands, rule.results[0])
-    if node.op != "Einsum":
-        batch = node.output.shape[:-2]
-        is_one_product = (
-            not batch or node.inputs[1].size == node.inputs[1].shape[-1] * node.inputs[1].shape[-2]
-        )
-        return [] if is_one_product else [x for x in node.inputs if x.shape[:-2] != batch]
+    if not _has_general_form(node):
+        return []
     long = [[label for label, n in zip(term, x.shape) if n > 1] for x, term in zip(node.inputs, terms)]
     summed = set(rule.reduced).intersection(*long)
     is_crossed = len({tuple(label for label in term if label in summed) for term in long}) > 1
     copied = []
     for position, (value, term) in enumerate(zip(values, terms)):
-        roles = [tuple(label in other for other in terms) for label, n in zip(term, value.shape) if n > 1]
+        roles = [tuple(label in other for other in terms) for label in _axes_to_arrange(node, value, term)]
         runs = [role for i, role in enumerate(roles) if i == 0 or role != roles[i - 1]]
         if len(set(runs)) < len(runs) or any(map(all, runs[1:])) or (is_crossed and position == 1):
             copied.append(value)

@@ -30,6 +30,14 @@ def _square_bytes(node: Node) -> int:
     return x.nbytes * max(sides) // max(1, min(sides))
 
 
+def _broadcast_matrix_bytes(node: Node) -> int:
+    """XLA gives each member of a solve's batch its own copy of a matrix that they share."""
+    matrix, result = node.inputs[0], node.output
+    if not (matrix.is_static and result.is_static and result.size):
+        return matrix.nbytes
+    return result.nbytes * planned(matrix.shape[-1]) // planned(result.shape[-1])
+
+
 def awkward_transform_bytes(node: Node) -> int:
     """Its largest tensor, if a length has a prime factor above 7. Such a transform is run as a longer one."""
     signal = node.output if node.op.startswith("IRFFT") else node.inputs[0]
@@ -46,7 +54,7 @@ def awkward_transform_bytes(node: Node) -> int:
 traits.FOURIER.declare(f"{_FOURIER_TRANSFORMS} FFT3D IFFT3D RFFT3D IRFFT3D")
 traits.scratch_grows_with(traits.FOURIER, awkward_transform_bytes)
 traits.scratch_grows_with("Qr Svd", _square_bytes)
-traits.scratch_grows_with(SOLVES, traits.first_operand)
+traits.scratch_grows_with(SOLVES, _broadcast_matrix_bytes)
 
 
 def is_main_diagonal(node: Node, position: int = 1) -> bool:

@@ -78,10 +78,6 @@ def scratch_grows_with(ops: str | Iterable[str], nbytes: Callable[[Node], int]) 
     SCRATCH_GROWS_WITH.update(dict.fromkeys(op_names(ops), nbytes))
 
 
-def first_operand(node: Node) -> int:
-    return node.inputs[0].nbytes
-
-
 def all_operands(node: Node) -> int:
     return sum(value.nbytes for value in node.inputs)
 

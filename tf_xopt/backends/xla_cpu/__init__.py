@@ -74,11 +74,13 @@ class XlaCpu(Xla):
     def _packed_bytes(self, node: Node) -> int:
         rule = rule_for(node)
         if rule and node.op in IMAGE_GRADIENTS:
-            return patch_bytes(node)
+            return max(patch_bytes(node), node.inputs[1].nbytes)  # or it packs the kernel
         if rule is None or not node.inputs:
             return 0
         if rule.kind is Kind.REDUCTION or node.op in traits.NORMALISES_ROWS:
             return _absorbed_bytes(node)
+        if rule.kind is Kind.CONTRACTION:
+            return packing.of_product(node)
         if not node.inputs[0].dtype.is_inexact:
             return 0
         if node.op in CONVOLUTIONS:  # it packs the operand that slides
@@ -87,14 +89,17 @@ class XlaCpu(Xla):
             channels = planned(convolution.result.shape[convolution.channel_axis])
             padding = 0 if convolution.is_depthwise else -channels % _PACKED_CHANNELS
             return sliding.nbytes * (channels + padding) // max(channels, 1)
-        if node.op == "Transpose":
-            return packing.of_transpose(node)
-        return packing.of_product(node) if rule.kind is Kind.CONTRACTION else 0
+        return packing.of_transpose(node) if node.op == "Transpose" else 0
 
     def hole_bytes(self, blocks: Iterable[tuple[Node, int]]) -> int:
+        blocks = list(blocks)
         taken = [(node, size - _block_bytes(node)) for node, size in blocks if node.op in CONVOLUTIONS]
         is_any_mapped = any(node.op in IMAGE_GRADIENTS and n >= holes.MAPPED_AFRESH for node, n in taken)
-        return holes.of_large_blocks((size for _, size in taken), is_any_mapped)
+        products = (node for node, size in blocks if size and kind_of(node) is Kind.CONTRACTION)
+        return max(
+            holes.of_large_blocks((size for _, size in taken), is_any_mapped),
+            holes.of_packed_operands(map(packing.in_any_layout, products)),
+        )
 
     def lowered_bytes(self, node: Node) -> int:
         return fast_form_bytes(node)

@@ -6,15 +6,18 @@ at a time. A long sum it does in pieces, and then it packs all columns at once, 
 
 from __future__ import annotations
 
+from tf_xopt.backends import eigen
 from tf_xopt.graph.ir import Node
 from tf_xopt.rules import Kind, Rule, kind_of, rule_for, traits
 from tf_xopt.rules.contractions import (
+    PACKED_BYTES,
     copied_operands,
     is_of_matrices,
     length_without,
     sums_along_rows,
     unfolded_transposes,
 )
+from tf_xopt.tf_internals import TENSORFLOW
 
 _PACKED_DEPTH = 768  # how much of the summed axis the slower kernel copies at a time
 _BLOCK, _LANES = 64, 16  # in columns. With AVX-512, whose sizes are multiples of those of other processors
@@ -22,15 +25,29 @@ _SHALLOW, _LONGEST_PIECE = 4096, 8000  # up to the first, the blocks are within 
 _BLOCKS_AT_ONCE = 2
 _FEW_ROWS = 32  # for so few, the fast kernel packs only if it must, and the slower one takes wider blocks
 _MOST_FOR_FEW_ROWS = 5 * 10**6
+_HAS_FAST_KERNEL = TENSORFLOW >= (2, 22)
 _FAST_TYPES = ("float32", "float16", "bfloat16")
 
 
 def of_product(node: Node) -> int:
+    is_slower = is_of_matrices(node) and node.output.dtype.is_inexact
+    return max(in_any_layout(node), _by_slower(node) if is_slower else 0)
+
+
+def in_any_layout(node: Node) -> int:
+    """Without the copies that `with_fast_products` does away with."""
     rule = rule_for(node)
     assert rule is not None
     if not is_of_matrices(node):
         return 0
-    return max(_packed(node, 1), _packed(node, 0) if _is_result_turned(node, rule) else 0, _by_slower(node))
+    dtype = node.output.dtype
+    is_by_eigen = not (dtype.is_float and _HAS_FAST_KERNEL)
+    # The table has the first blocks.
+    by_eigen = max(0, eigen.of_product(node, folds_batch=True) - PACKED_BYTES) if is_by_eigen else 0
+    if not dtype.is_inexact:
+        return by_eigen
+    turned = _packed(node, 0) if _is_result_turned(node, rule) else 0
+    return max(_packed(node, 1), turned, by_eigen)
 
 
 def transposed_bytes(node: Node) -> int:

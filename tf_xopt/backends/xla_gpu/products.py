@@ -9,17 +9,23 @@ from __future__ import annotations
 
 from tf_xopt.backends.profiles import Profile
 from tf_xopt.graph.ir import Node
-from tf_xopt.rules import traits
-from tf_xopt.rules.contractions import is_of_matrices, length_without
+from tf_xopt.rules import rule_for, traits
+from tf_xopt.rules.contractions import (
+    copied_operands,
+    is_broadcast,
+    is_of_matrices,
+    length_without,
+    unfolded_transposes,
+)
 
 _LEAST_FOR_VECTOR = 10**7  # a smaller matrix times a vector becomes a sum
-# The bytes along the summed axis: below which it is never cut, of the shortest piece, and of its alignment.
-_SHORTEST_CUT, _SHORTEST_PIECE, _ALIGNMENT = 2048, 128, 16
+_SHORTEST_CUT = 384  # a summed axis with fewer elements, and fewer bytes than the next, is never cut
+_LEAST_CUT_BYTES, _SHORTEST_PIECE, _ALIGNMENT = 2048, 128, 16  # in bytes along that axis
 _MOST_PIECES = 128
 # Cutting saves at most the time of one block of the result. That pays for adding up this many bytes of
 # partial results, for each byte along the summed axis.
 _AFFORDABLE = 2000
-_COMPLEX_WORKSPACE = 2**22
+_FIXED_WORKSPACE = 2**22
 
 
 def is_matrix_kernel(node: Node) -> bool:
@@ -30,12 +36,26 @@ def is_matrix_kernel(node: Node) -> bool:
 
 
 def product_bytes(node: Node, profile: Profile) -> int:
-    """With cuBLAS's workspace, which XLA keeps to the size of the operands unless they are complex."""
+    """With cuBLAS's workspace, which is no larger than the operands unless they are complex or moved."""
     if not is_matrix_kernel(node):
         return 0
-    wanted = max(traits.all_operands(node), _COMPLEX_WORKSPACE if node.output.dtype.is_complex else 0)
+    is_fixed = node.output.dtype.is_complex or (is_broadcast(node) and copied_operands(node))
+    wanted = max(traits.all_operands(node), _FIXED_WORKSPACE if is_fixed else 0)
     workspace = min(profile.blas_workspace, wanted) if is_of_matrices(node) else 0
-    return workspace + _pieces(node) * traits.widened_result(node) + padded_bytes(node)
+    return workspace + _pieces(node) * traits.widened_result(node) + padded_bytes(node) + _copied_bytes(node)
+
+
+def _copied_bytes(node: Node) -> int:
+    """In half precision a transposed operand is padded too, and the result may come out transposed.
+
+    Each operand that is conjugated is stored. The table has the larger.
+    """
+    rule = rule_for(node)
+    assert rule is not None
+    if any(rule.conjugated):
+        return min(x.nbytes for x in node.inputs)
+    moved = set(unfolded_transposes(node)) & set(copied_operands(node)) if node.output.dtype.is_half else ()
+    return sum(x.nbytes for x in {*moved, node.output}) if moved else 0
 
 
 def padded_bytes(node: Node) -> int:
@@ -53,5 +73,7 @@ def _depth_bytes(node: Node) -> int:
 def _pieces(node: Node) -> int:
     """The most that it may be cut into, or 0 if it stays whole."""
     depth = _depth_bytes(node)
-    most = min(_MOST_PIECES, depth // _SHORTEST_PIECE, _AFFORDABLE * depth // traits.widened_result(node))
-    return 1 << (most.bit_length() - 1) if most >= 2 and depth >= _SHORTEST_CUT else 0
+    widened = length_without(node, node.output) * node.output.dtype.accumulator.size
+    most = min(_MOST_PIECES, depth // _SHORTEST_PIECE, _AFFORDABLE * widened // traits.widened_result(node))
+    is_long = depth >= min(_LEAST_CUT_BYTES, _SHORTEST_CUT * node.output.dtype.size)
+    return 1 << (most.bit_length() - 1) if most >= 2 and is_long else 0
