@@ -242,7 +242,7 @@ def test_a_bound_that_cannot_fit_is_a_warning(jit):
 def test_a_plan_for_few_items_names_a_limit_that_covers_any_number():
     fn = with_gradients(masked_tokens)
     with pytest.warns(tf_xopt.XoptWarning, match="passes [0-9]+ items") as caught:
-        plan(fn, X, ALL, memory_limit="15KB", jit_compile=False)
+        plan(fn, X, ALL, memory_limit="13KB", jit_compile=False)
     named = re.search("A memory limit of (.*) would cover the bounds", str(caught[0].message))[1]
     assert_tiled(fn, ALL, SOME, memory_limit=named, jit_compile=False)
 

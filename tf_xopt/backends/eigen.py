@@ -9,6 +9,7 @@ from __future__ import annotations
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.graph.types import DType
+from tf_xopt.rules import traits
 from tf_xopt.rules.contractions import is_of_matrices, length_without
 
 _DEPTH = 2 * 320
@@ -31,4 +32,6 @@ def of_product(node: Node, folds_batch: bool) -> int:
         columns, rows = (length_without(node, x) for x in node.inputs)
     else:
         rows, columns = map(planned, node.output.shape[-2:])
-    return packed_bytes(rows, length_without(node, node.output), columns, node.output.dtype)
+    packed = packed_bytes(rows, length_without(node, node.output), columns, node.output.dtype)
+    # An axis of one operand alone is summed before the product.
+    return min(packed, sum(map(traits.widened_bytes, node.inputs)))
