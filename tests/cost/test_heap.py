@@ -221,4 +221,4 @@ def test_a_product_in_a_loop_leaves_holes_where_it_copies_its_operand(shape, dty
 @pytest.mark.parametrize(("length", "has_holes"), [(2**14, False), (2**15, True)])
 def test_small_tiles_leave_holes_unless_they_are_always_reused(length, has_holes):
     graph = imported(lambda x: loop(lambda y: [flip(flip(y))], x), tf.TensorSpec([length]))[1]
-    assert (heap_of(graph, EXECUTOR).library > 500_000) == has_holes
+    assert (heap_of(graph, EXECUTOR).library > 1_500_000) == has_holes

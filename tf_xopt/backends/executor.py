@@ -118,7 +118,7 @@ class Executor(Backend):
             return 0
         products = (node for node in nodes if kind_of(node) is Kind.CONTRACTION)
         copies = (self.copied_to_contract(node) + self.widened_to_contract(node) for node in products)
-        return max(holes.of_copies(copies), holes.of_small_tiles(sizes))
+        return holes.of_copies(copies) + holes.of_small_tiles(sizes)
 
     def churn_bytes(self, size: float, trips: int) -> int:
         return holes.of_loop(size, trips) if self._is_on_cpu else 0

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 MAPPED_AFRESH = 2**25  # from this size on, a block goes back to the system
 
-_LEAST_TENSOR = 2**17  # with smaller ones the waste stays near a megabyte
-_HOLES_OF_A_GRAPH, _HOLES_OF_A_LOOP, _HOLES_OF_SMALL_TILES, _HOLES_OF_COPIES = 8, 32, 12, 4
+_LEAST_TENSOR = 2**17  # with smaller ones the waste stays within two megabytes
+_HOLES_OF_A_GRAPH, _HOLES_OF_A_LOOP, _HOLES_OF_SMALL_TILES, _HOLES_OF_COPIES = 8, 32, 24, 4
 _ALWAYS_REUSED, _HOLES_OF_A_LIBRARY, _MOST_OF_A_LIBRARY = 2**16, 2, 3 * 10**6
 _LEAST_BLOCK, _MANY_BLOCKS, _HOLES_OF_MANY = 2**21, 8, 3
 
