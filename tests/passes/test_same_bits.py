@@ -309,8 +309,9 @@ def test_the_gradient_of_a_branch_or_loop_that_makes_a_second_subject(name, jit)
     assert check(step, X, Y, tensor_size_threshold=10_000, jit_compile=jit).loops
 
 
-@pytest.mark.parametrize(("name", "limit"), [("branch", "70MB"), ("case", "70MB"), ("loop", "150MB")])
+@pytest.mark.parametrize(("name", "limit"), [("branch", "84MB"), ("case", "84MB"), ("loop", "150MB")])
 def test_a_branch_or_loop_needs_no_room_for_the_scores_beside_their_gradient(name, limit):
+    """Each of the two takes 42.05 MB."""
     step = with_gradients(lambda x, y: NESTED[name](scores(x, y), x))
     specs = [tf.TensorSpec([3001, 48]), tf.TensorSpec([3503, 48])]
     assert plan(step, *specs, memory_limit=limit).loops
