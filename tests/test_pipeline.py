@@ -155,4 +155,4 @@ def test_a_plan_that_the_search_gave_up_on_is_never_accepted():
         return tf.reduce_sum(tf.linalg.expm(-tf.matmul(a, a, adjoint_b=True) / 10), [1, 2])
 
     with pytest.raises(tf_xopt.MemoryLimitError):
-        tf_xopt.function(fn, jit_compile=False, memory_limit="23MB").explain(tf.TensorSpec([300, 61, 4]))
+        tf_xopt.function(fn, jit_compile=False, memory_limit="11.5MB").explain(tf.TensorSpec([300, 61, 4]))
