@@ -83,6 +83,7 @@ class Tiled(NamedTuple):
 @dataclass(frozen=True)
 class Backend(abc.ABC):
     profile: Profile
+    open_trips: float = math.inf  # how many a user's loop is taken to make, if nothing bounds them
 
     is_compiled: ClassVar[bool]
     meter: ClassVar[Meter]  # its column in the table of scratch space
@@ -232,11 +233,15 @@ class Backend(abc.ABC):
         """What it wastes besides when a loop runs these ops, with tensors of these sizes, however often."""
         return 0
 
-    def churn_bytes(self, size: float, trips: int) -> int:
+    def churn_bytes(self, size: float, trips: float) -> int:
         """What the allocator wastes when a loop makes a tensor of this size on every trip."""
         return 0
 
-    def churn_ceiling(self, tile_bytes: float, trips: int, most_waste: float) -> float:
+    def users_churn_bytes(self, loop: Node, sizes: Iterable[float]) -> int:
+        """The same for a loop that the user wrote, whose trips make tensors of these sizes."""
+        return 0
+
+    def churn_ceiling(self, tile_bytes: float, trips: float, most_waste: float) -> float:
         """A size of tile at which that waste is bearable, or infinity if it is at this one."""
         return math.inf
 

@@ -17,6 +17,7 @@ from tf_xopt.graph.extents import Extent, derived, number, planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.rewriter import map_subgraphs
+from tf_xopt.graph.trip_counts import trip_bound
 from tf_xopt.graph.types import INT32, INT64, VARIANT, TensorType
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.contractions import PACKED_BYTES, is_broadcast
@@ -120,10 +121,17 @@ class Executor(Backend):
         copies = (self.copied_to_contract(node) + self.widened_to_contract(node) for node in products)
         return holes.of_copies(copies) + holes.of_small_tiles(sizes)
 
-    def churn_bytes(self, size: float, trips: int) -> int:
+    def churn_bytes(self, size: float, trips: float) -> int:
         return holes.of_loop(size, trips) if self._is_on_cpu else 0
 
-    def churn_ceiling(self, tile_bytes: float, trips: int, most_waste: float) -> float:
+    def users_churn_bytes(self, loop: Node, sizes: Iterable[float]) -> int:
+        if not self._is_on_cpu:
+            return 0
+        trips = bound.most if (bound := trip_bound(loop)) else self.open_trips
+        has_lists = any(x.dtype == VARIANT for x in loop.outputs)
+        return max((holes.of_users_loop(size, trips, has_lists) for size in sizes), default=0)
+
+    def churn_ceiling(self, tile_bytes: float, trips: float, most_waste: float) -> float:
         return (
             holes.largest_tile(most_waste) if self.churn_bytes(tile_bytes, trips) > most_waste else math.inf
         )

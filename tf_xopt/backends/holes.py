@@ -7,12 +7,14 @@ How many differs from run to run: these are estimates, which a back end's margin
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterable
 
 MAPPED_AFRESH = 2**25  # from this size on, a block goes back to the system
 
 _LEAST_TENSOR = 2**17  # with smaller ones the waste stays within two megabytes
 _HOLES_OF_A_GRAPH, _HOLES_OF_A_LOOP, _HOLES_OF_SMALL_TILES, _HOLES_OF_COPIES = 8, 32, 24, 4
+_HOLES_WITHOUT_LISTS = 16
 _ALWAYS_REUSED, _HOLES_OF_A_LIBRARY, _MOST_OF_A_LIBRARY = 2**16, 2, 3 * 10**6
 _LEAST_BLOCK, _MANY_BLOCKS, _HOLES_OF_MANY = 2**21, 8, 3
 
@@ -24,9 +26,14 @@ def of_tensors(sizes: Iterable[int]) -> int:
     return sum(min(size, MAPPED_AFRESH) for size in largest if size > _LEAST_TENSOR) // 2
 
 
-def of_loop(size: float, trips: int) -> int:
+def of_loop(size: float, trips: float) -> int:
     """Each trip makes a tensor of this size."""
     return int(min(trips, _HOLES_OF_A_LOOP) * size) if _LEAST_TENSOR < size < MAPPED_AFRESH else 0
+
+
+def of_users_loop(size: float, trips: float, has_lists: bool) -> int:
+    """A closer estimate, as the loop's state cannot be made smaller. A list's items pin more holes."""
+    return of_loop(size, min(trips, 2 * math.sqrt(trips), math.inf if has_lists else _HOLES_WITHOUT_LISTS))
 
 
 def of_small_tiles(sizes: Iterable[int]) -> int:

@@ -14,7 +14,7 @@ from tf_xopt.cost import hoisting
 from tf_xopt.cost.hoisting import Hoisted
 from tf_xopt.cost.updates import bytes_held, copies_on_access, unawaited_readers, updates_in
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
-from tf_xopt.graph.loops import unchanging
+from tf_xopt.graph.loops import is_users_loop, unchanging
 from tf_xopt.graph.memo import per_graph
 from tf_xopt.graph.stacks import NEW_LISTS, items_made
 from tf_xopt.rules import Kind, kind_of, traits
@@ -33,6 +33,7 @@ class Footprint(NamedTuple):
     working: int = 0  # while it runs
     library: int = 0  # from libraries and the allocator. They stay resident, and later nodes reuse them
     hoisted: tuple[Hoisted, ...] = ()  # the part of a loop's working bytes that may be there long before it
+    made: frozenset[int] = frozenset()  # the sizes of the new buffers that its nested graphs take
 
     @property
     def total(self) -> int:
@@ -44,26 +45,36 @@ class Footprint(NamedTuple):
             return Footprint(backend.scratch_bytes(node), backend.library_bytes(node))
         heaps = [heap_of(g, backend.inside(node, g), g is node.attrs.get("body")) for g in subgraphs]
         parts = [
-            Footprint.around(heap.expected().peak, heap.library, heap.backend == backend, heap.hoisted)
-            for heap in heaps
+            Footprint.around(h.expected().peak, h.library, h.backend == backend, h.hoisted, h.made)
+            for h in heaps
         ]
-        whole = Footprint.of_any(parts, backend.concurrent_trips(node))
+        whole = Footprint.of_any(parts, backend.concurrent_trips(node)).run_by(node, backend)
         return whole.repeated(
             (size for heap in heaps for size in heap.tensor_sizes), node.trips or 0, backend
         )
 
     @staticmethod
     def around(
-        peak: int, library: int, is_same_backend: bool = True, hoisted: tuple[Hoisted, ...] = ()
+        peak: int, library: int, is_same_backend: bool, hoisted: tuple[Hoisted, ...], made: frozenset[int]
     ) -> Footprint:
         """For running a nested graph. A compiled call from an uncompiled graph gives all its memory back."""
-        return Footprint(peak - library, library, hoisted) if is_same_backend else Footprint(peak)
+        return Footprint(peak - library, library, hoisted, made) if is_same_backend else Footprint(peak)
 
     @staticmethod
     def of_any(parts: Sequence[Footprint], at_once: int = 1) -> Footprint:
         """For running any of these, this many at a time."""
-        working, library, hoisted = zip(*parts)
-        return Footprint(at_once * max(working), max(library), sum(hoisted, ()))
+        working, library, hoisted, made = zip(*parts)
+        return Footprint(at_once * max(working), max(library), sum(hoisted, ()), frozenset().union(*made))
+
+    def run_by(self, node: Node, backend: Backend) -> Footprint:
+        """With what the allocator wastes if these are the nested graphs of a user's loop."""
+        waste = backend.users_churn_bytes(node, self.made) if is_users_loop(node) else 0
+        return self._replace(library=max(self.library, waste))
+
+    def on_share(self, share: float) -> Footprint:
+        """If every tensor is cut to this share of its size."""
+        made = frozenset(int(share * size) for size in self.made)
+        return Footprint(int(share * self.working), int(share * self.library), made=made)
 
     def repeated(self, tensor_sizes: Iterable[int], trips: int, backend: Backend) -> Footprint:
         """With what the allocator wastes if every trip makes tensors of these sizes."""
@@ -130,7 +141,9 @@ class Heap:
             node: [(value, self._donors(value, shared)) for value in node.outputs if self.sizes[value]]
             for node in graph.nodes
         }
-        self._waste = backend.waste_bytes([*self._fresh_sizes(graph), *self._copies.values()])
+        fresh = list(self._fresh_sizes(graph))
+        self._fresh = frozenset(fresh)
+        self._waste = backend.waste_bytes([*fresh, *self._copies.values()])
         if self._state:
             self._waste += sum(backend.churn_bytes(size, _MOVES) for size in self._copies.values())
         if is_loop_body or is_trip:
@@ -169,6 +182,11 @@ class Heap:
         """What the back end makes outside the loop, if this is its body."""
         sizes = {x: self.sizes[x] for x in self._hoisted if x.dtype.is_plain}
         return tuple(hoisting.out_of_body(sizes, self._from_loops, self._sources)) if self._sources else ()
+
+    @property
+    def made(self) -> frozenset[int]:
+        """The sizes of the new buffers that it takes, with those of its nested graphs."""
+        return self._fresh.union(*(each.made for each in self.footprints.values() if each.made))
 
     @cached_property
     def tensor_sizes(self) -> frozenset[int]:
@@ -321,9 +339,10 @@ class Heap:
 
     def _fresh_sizes(self, graph: Graph) -> Iterable[int]:
         """Of the results that may not take over another's buffer. A loop's body runs at least twice."""
+        replaced = set(self._state).difference(graph.outputs)
         for allocations in self._allocations.values():
             for value, donors in allocations:
-                if not any(self.sizes[x] and len(graph.consumers[x]) == 1 for x in donors):
+                if not any((self.sizes[x] or x in replaced) and len(graph.consumers[x]) == 1 for x in donors):
                     yield from [self.sizes[value]] * (2 if self._state else 1)
 
     def _returned(self) -> set[Value]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.errors import MemoryLimitError
 from tf_xopt.graph.ir import without_collection
+from tf_xopt.graph.loops import is_users_loop
+from tf_xopt.graph.trip_counts import trip_bound
 from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.split.plan.large_search import MANY_NODES
 from tf_xopt.passes.split.plan.plan import Plan
@@ -16,10 +18,11 @@ from tf_xopt.pipeline.runs import FOR_ONE_LIMIT, Run, run_passes
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report.refusal import describe_excess
 from tf_xopt.report.trade_offs import Cost, TradeOffs
-from tf_xopt.report.unknown_sizes import unknown_sizes
+from tf_xopt.report.unknown_sizes import describe_trips, unknown_sizes
 from tf_xopt.sizes import format_size
 
 _BETWEEN = 3  # the factor between the limits that are tried from the given one down to the smallest
+_FEW_TRIPS = 4
 
 
 def within_limit(
@@ -36,6 +39,8 @@ def within_limit(
         smallest, run = _smallest_run(start, context) or (None, run)
         if smallest:
             run = _roomier_run(start, context, smallest) or run
+        if not run.fits(limit) and not run.backend.is_compiled:
+            run = _run_for_few_trips(start, context, smallest) or run
     if unknown.from_inputs:
         run.notes.append(("limit", Note(Entry.LEFT_ALONE, unknown.describe_inputs())))
     if unknown.from_data and lists_data_sizes:
@@ -54,6 +59,17 @@ def within_limit(
     return run, MemoryLimitError(
         f"{message}. The smallest limit that would work is {format_size(smallest)}", smallest
     )
+
+
+def _run_for_few_trips(start: Run, context: Context, smallest: int | None) -> Run | None:
+    """A loop whose length depends on data may well be short, so its holes are no ground for a refusal."""
+    loops = (node for graph in start.graph.walk() for node in graph.nodes if is_users_loop(node))
+    if not (loop := next((node for node in loops if not trip_bound(node)), None)):
+        return None
+    hopeful = replace(start, backend=replace(start.backend, open_trips=_FEW_TRIPS))
+    run = run_passes(hopeful, FOR_ONE_LIMIT, context)
+    run.notes.append(("limit", Note(Entry.WARNING, describe_trips(loop, _FEW_TRIPS, smallest), loop.origin)))
+    return run if run.fits(context.limit) else None
 
 
 def _roomier_run(start: Run, context: Context, smallest: int) -> Run | None:

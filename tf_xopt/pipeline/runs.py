@@ -95,7 +95,9 @@ def run_passes(start: Run, passes: Sequence[Pass], context: Context) -> Run:
             before = run.tagged or run.graph
             after, stage = rewrite.run(before, own), run.graph
             if after is not before:
-                backend = Executor(run.backend.profile) if name == "partition" else run.backend
+                backend = run.backend
+                if name == "partition":
+                    backend = Executor(backend.profile, backend.open_trips)
                 stage = unmarked(after, backend, keeps_gradient=context.is_stored)
                 verify(run.graph, stage, check_types=context.options.strict)
                 verify_same_bits(after)

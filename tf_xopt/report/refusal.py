@@ -37,7 +37,7 @@ def _culprit(plan: Plan, scheduler: str | None) -> str:
         pricer = Pricer(plan, scheduler)
         heap, run = pricer.tightest()
         node, live = run.order[run.peak_step], heap.live_at_peak(run)
-        working, library, _ = heap.footprints[node]
+        working, library, *_ = heap.footprints[node]
         held = sum(value.nbytes for value in live)
         copied = list(unawaited_readers(heap.updates, run.order, heap.backend.awaited, {}))
         if copied and run.peak - heap.library - held - working > max(held, working):

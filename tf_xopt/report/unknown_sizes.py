@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tf_xopt.graph.extents import Bounded, Capped, Extent
-from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Value
+from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Node, Value
 from tf_xopt.graph.types import UNKNOWN
 from tf_xopt.passes.data_sizes.bounds import SELECTIONS, is_bounded
 from tf_xopt.report.refusal import at
@@ -47,6 +47,15 @@ def describe_bounds(
     rest = f", leaving aside {_listed(unbounded)}" if unbounded else ""
     advice = f". A memory limit of {format_size(higher_limit)} would cover the bounds" if higher_limit else ""
     return f"{listed.describe_data()}. {outcome}{rest}{advice}"
+
+
+def describe_trips(loop: Node, most_trips: int, higher_limit: int | None) -> str:
+    """`higher_limit` is one for which a plan was found that holds for any number of trips."""
+    advice = f". A memory limit of {format_size(higher_limit)} would cover any number" if higher_limit else ""
+    return (
+        f"the memory limit covers only {most_trips} trips of a loop whose length depends on data, such as "
+        f"{loop.origin.name!r}{at(loop.origin.locate())}. With more, the allocator may keep more{advice}"
+    )
 
 
 def unknown_sizes(graph: Graph) -> UnknownSizes:

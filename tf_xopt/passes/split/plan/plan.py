@@ -53,6 +53,11 @@ class Price(NamedTuple):
     loop_at_peak: int = 0  # the working memory of the generated loop that runs then, if one does
     next_budget: int = 0  # for a large graph that does not fit, a guess at a budget that it would
     hoisted: tuple[Hoisted, ...] = ()  # for a loop's body, what the back end makes outside the loop
+    made: frozenset[int] = frozenset()  # the sizes of the new buffers that it takes, at any depth
+
+    def footprint(self, is_same_backend: bool = True) -> Footprint:
+        """For the graph around it."""
+        return Footprint.around(self.peak, self.library, is_same_backend, self.hoisted, self.made)
 
 
 @dataclass(frozen=True)

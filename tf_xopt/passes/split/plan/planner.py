@@ -7,17 +7,18 @@ that the graph around it leaves.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tf_xopt.backends import Backend
+from tf_xopt.cost.heap import Footprint
 from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import Graph, Node
 from tf_xopt.passes.split.plan.consistency import choose_consistently
 from tf_xopt.passes.split.plan.large_search import MANY_NODES, LargeSearch
 from tf_xopt.passes.split.plan.outline import Outline
 from tf_xopt.passes.split.plan.plan import Plan, Role
-from tf_xopt.passes.split.plan.pricing import seconds
+from tf_xopt.passes.split.plan.pricing import nested_footprint, seconds
 from tf_xopt.passes.split.plan.recipes import Choice, Limits
 from tf_xopt.passes.split.plan.search import CHEAP, Search
 from tf_xopt.passes.split.plan.sizing import Sizer
@@ -36,6 +37,7 @@ from tf_xopt.rules import traits
 from tf_xopt.rules.random import STATEFUL
 
 _DEEPEST_NESTING = 3
+_FOR_HOLES = 1 / 4  # of the room of a user's loop, if they are what keeps it from fitting
 _SMALL_DRAW, _MANY_DRAWS = 1 / 256, 1 / 8  # of the budget
 
 
@@ -74,6 +76,24 @@ class Planner:
         return self.plan(graph, budget, plan.role)
 
     def nested(self, node: Node, room: float) -> tuple[Plan, ...]:
+        """A loop's body that fits may still leave too many holes. Then smaller tensors are tried."""
+
+        def footprint(plans: Sequence[Plan]) -> Footprint:
+            return nested_footprint(node, plans, self.backend, self.scheduler)
+
+        plans = self._each_within(node, room)
+        first = footprint(plans)
+        is_for_holes = first.total > room and first.library > max(plan.price.library for plan in plans)
+        if not (is_for_holes and all(plan.fits for plan in plans)):
+            return plans
+        spare = _FOR_HOLES * room
+        ceiling = min(self.backend.churn_ceiling(size, math.inf, spare) for size in first.made)
+        finer = replace(
+            self, threshold=min(self.threshold, ceiling), tile_ceiling=min(self.tile_ceiling, ceiling)
+        )._each_within(node, room - spare)
+        return finer if all(plan.fits for plan in finer) and footprint(finer).total < first.total else plans
+
+    def _each_within(self, node: Node, room: float) -> tuple[Plan, ...]:
         return tuple(
             replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
             for graph in node.subgraphs

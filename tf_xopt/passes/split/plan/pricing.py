@@ -77,6 +77,7 @@ class Pricer:
             self.peak_outside_loops,
             tensor_sizes=heap.tensor_sizes,
             hoisted=heap.hoisted,
+            made=heap.made,
         )
         if run.peak <= self._plan.budget:
             return price
@@ -128,15 +129,9 @@ class Pricer:
     def footprint(self, step: Step) -> Footprint:
         if isinstance(step, Loop):
             return step.footprint
-        node, backend = step.node, self._plan.backend
         if not step.nested:
-            return Footprint.of(node, backend)
-        parts = [
-            Footprint.around(p.price.peak, p.price.library, p.backend == backend, p.price.hoisted)
-            for p in step.nested
-        ]
-        # A loop that is held runs one trip at a time.
-        return Footprint.of_any(parts, 1 if self._scheduler else backend.concurrent_trips(node))
+            return Footprint.of(step.node, self._plan.backend)
+        return nested_footprint(step.node, step.nested, self._plan.backend, self._scheduler)
 
     def _run(self, heap: Heap, budget: float) -> Simulation:
         return _run(self.sketch, heap, budget, self._scheduler)
@@ -154,7 +149,13 @@ def trip_price(
     sketch = TripSketch(body, tile, backend)
     heap = Heap(sketch.graph, backend, False, sketch.footprints, is_trip=True)
     run = _run(sketch, heap, budget, scheduler)
-    return Price(run.peak, heap.library, run.peak, tensor_sizes=heap.tensor_sizes)
+    return Price(run.peak, heap.library, run.peak, tensor_sizes=heap.tensor_sizes, made=heap.made)
+
+
+def nested_footprint(node: Node, plans: Sequence[Plan], backend: Backend, scheduler: str | None) -> Footprint:
+    """For a node whose subgraphs have these plans. A loop that is held runs one trip at a time."""
+    parts = [plan.price.footprint(plan.backend == backend) for plan in plans]
+    return Footprint.of_any(parts, 1 if scheduler else backend.concurrent_trips(node)).run_by(node, backend)
 
 
 def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Footprint:
@@ -170,8 +171,8 @@ def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Foot
             merging += [
                 n * backend.collection_copies(result.axis(v))[0] for n, v in zip(parts, result.values)
             ]
-    working, library, _ = Footprint.of_any([Footprint.around(trip.peak, trip.library) for trip in trips])
-    once = Footprint(working + widening + max(merging), library)
+    working, library, _, made = Footprint.of_any([trip.footprint() for trip in trips])
+    once = Footprint(working + widening + max(merging), library, made=made)
     return once.repeated(trips[0].tensor_sizes, planned(loop.division.trips), backend)
 
 

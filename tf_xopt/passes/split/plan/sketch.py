@@ -232,8 +232,8 @@ class TripSketch(Sketch):
         stand_in, rule = self._like(task.node, operands, types), task.rule
         if task.node.subgraphs:  # they are for the whole, and the rule will make them anew for the tile
             share = types[0].nbytes / task.node.output.nbytes
-            working, library, _ = Footprint.of(task.node, self.backend)
-            self.footprints[stand_in] = Footprint(int(share * working), int(share * library))
+            whole = Footprint.of(task.node, self.backend)
+            self.footprints[stand_in] = whole.on_share(share).run_by(task.node, self.backend)
         if rule.kind is Kind.CONTRACTION:  # its flops tell a product of matrices from one with a vector
             flops = rule.flops
             for label, window in task.cuts:
