@@ -3,6 +3,8 @@
 They run in processes of their own, as the resident set shows little once TensorFlow has started as usual.
 """
 
+import json
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +37,15 @@ def test_holes_and_libraries_stay_inside_a_small_limit():
     assert "7 inside" in output_of(
         "check_limits.py", "cpu", "--show", "53", "111", "162", "233", "748", "789", "983"
     )
+
+
+def test_long_loops_stay_inside_their_smallest_limits():
+    names = ["counted", "open_ended", "mapped", "in_a_branch", "in_a_short_loop", "exponential"]
+    command = [sys.executable, "-m", "memory.loops", "70", *names]
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0", "PYTHONPATH": str(SCRIPTS.parent)}
+    output = subprocess.check_output(command, cwd=Path(__file__).parent, env=environment)
+    is_inside = {name: taken <= limit for name, (limit, taken) in json.loads(output).items()}
+    assert is_inside == dict.fromkeys(names, True)
 
 
 def test_generated_programs_stay_inside_their_limits():

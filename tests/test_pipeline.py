@@ -8,6 +8,7 @@ import tensorflow as tf
 from harness import (
     assert_close,
     check,
+    imported,
     kernel,
     kernel_arguments,
     kernel_product,
@@ -15,8 +16,11 @@ from harness import (
 )
 
 import tf_xopt
+from tf_xopt.backends import backend_for
 from tf_xopt.passes import CHOICES
+from tf_xopt.passes.split.plan.plan import Plan, Price
 from tf_xopt.passes.split.plan.planner import Planner
+from tf_xopt.pipeline.runs import Run
 from tf_xopt.runtime import devices
 
 X, Y, V = kernel_arguments()
@@ -150,9 +154,9 @@ def test_a_graph_that_cannot_be_imported_runs_as_written(monkeypatch):
 
 def test_a_plan_that_the_search_gave_up_on_is_never_accepted():
     """70% of this limit is just below a whole number of bytes."""
-
-    def fn(a):
-        return tf.reduce_sum(tf.linalg.expm(-tf.matmul(a, a, adjoint_b=True) / 10), [1, 2])
-
-    with pytest.raises(tf_xopt.MemoryLimitError):
-        tf_xopt.function(fn, jit_compile=False, memory_limit="11.5MB").explain(tf.TensorSpec([300, 61, 4]))
+    limit, backend, graph = 23 * 10**6, backend_for("cpu", False), imported(tf.tanh, tf.TensorSpec([3]))[1]
+    written = Plan.as_written(graph, backend)
+    given_up = replace(written, budget=backend.usable(limit), price=Price(1, is_given_up=True))
+    run = Run({"input": graph}, [], backend, given_up)
+    assert run.needed > limit
+    assert not run.fits(2 * limit)

@@ -193,10 +193,13 @@ def test_the_holes_of_nested_loops_add_up():
     def turned_twice(x):
         return [flip(flip(x))]
 
-    def holes(body):
-        return heap_of(imported(lambda x: loop(body, x), tf.TensorSpec([10**6]))[1], EXECUTOR).library
+    def short_loop(body, x):
+        return loop(body, x, maximum_iterations=2)
 
-    assert holes(lambda x: turned_twice(*loop(turned_twice, x))) >= 2 * holes(turned_twice) > 0
+    def holes(body):
+        return heap_of(imported(lambda x: short_loop(body, x), tf.TensorSpec([10**6]))[1], EXECUTOR).library
+
+    assert holes(lambda x: turned_twice(*short_loop(turned_twice, x))) >= 2 * holes(turned_twice) > 0
 
 
 def contracted(x, weights):

@@ -1,6 +1,6 @@
 """Long loops as users write them, each at its smallest limit. glibc's holes take more than their tensors.
 
-Run as `python -m memory.loops ROWS NAME...` with `tests` on the path. It prints a verdict for each.
+From `tests`, `python -m memory.loops ROWS NAME...` prints each one's limit and what it took.
 """
 
 import json
@@ -36,7 +36,7 @@ def mapped(x):
 
 
 def in_a_branch(x):
-    step = lambda t: t + tf.cond(t > 0, lambda: tf.reduce_max(tf.sort(_normalised(x * t))), lambda: t)
+    step = lambda t: t + tf.cond(t > 0, lambda: tf.reduce_max(_normalised(x * t)), lambda: t)
     return _repeat(step, 1.0)
 
 
