@@ -78,7 +78,9 @@ def test_a_loop_whose_length_depends_on_data_runs_with_a_warning():
 
 def test_the_same_holds_for_a_loop_that_xla_cannot_take():
     def fn(x):
-        step = lambda s: flip(s) + tf.strings.to_number(tf.strings.as_string(s[0]))
+        def step(s):
+            return flip(s) + tf.strings.to_number(tf.strings.as_string(s[0]))
+
         return tf.reduce_sum(repeat(step, tf.tanh(x), tf.cast(x[0], tf.int32) + 7))
 
     with pytest.warns(tf_xopt.XoptWarning, match="only 4 trips"):

@@ -36,7 +36,9 @@ def mapped(x):
 
 
 def in_a_branch(x):
-    step = lambda t: t + tf.cond(t > 0, lambda: tf.reduce_max(_normalised(x * t)), lambda: t)
+    def step(t):
+        return t + tf.cond(t > 0, lambda: tf.reduce_max(_normalised(x * t)), lambda: t)
+
     return _repeat(step, 1.0)
 
 
