@@ -11,12 +11,13 @@ import math
 from collections.abc import Iterable
 
 MAPPED_AFRESH = 2**25  # from this size on, a block goes back to the system
+LEAST_BLOCK = 2**21  # the holes of a library's smaller blocks do not add up
 
 _LEAST_TENSOR = 2**17  # with smaller ones the waste stays within two megabytes
 _HOLES_OF_A_GRAPH, _HOLES_OF_A_LOOP, _HOLES_OF_SMALL_TILES, _HOLES_OF_COPIES = 8, 32, 24, 4
 _HOLES_WITHOUT_LISTS = 16
 _ALWAYS_REUSED, _HOLES_OF_A_LIBRARY, _MOST_OF_A_LIBRARY = 2**16, 2, 3 * 10**6
-_LEAST_BLOCK, _MANY_BLOCKS, _HOLES_OF_MANY = 2**21, 8, 3
+_MANY_BLOCKS, _HOLES_OF_MANY = 8, 3
 
 
 def of_tensors(sizes: Iterable[int]) -> int:
@@ -63,7 +64,7 @@ def of_large_blocks(sizes: Iterable[int], is_any_mapped: bool) -> int:
 
     A block that is mapped afresh does not reuse the one that another left.
     """
-    kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if _LEAST_BLOCK <= size < MAPPED_AFRESH))
+    kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if LEAST_BLOCK <= size < MAPPED_AFRESH))
     if len(kept) == _MANY_BLOCKS:
         return _HOLES_OF_MANY * kept[-1]
     return kept[0] if kept and is_any_mapped else 0
@@ -71,5 +72,5 @@ def of_large_blocks(sizes: Iterable[int], is_any_mapped: bool) -> int:
 
 def of_packed_operands(sizes: Iterable[int]) -> int:
     """Beyond the largest. No product's block may fit the hole that another's left."""
-    kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if size >= _LEAST_BLOCK))
+    kept = heapq.nlargest(_MANY_BLOCKS, (size for size in sizes if size >= LEAST_BLOCK))
     return sum(size for size in kept[1:] if size < MAPPED_AFRESH)

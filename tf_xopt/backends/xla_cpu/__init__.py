@@ -95,7 +95,8 @@ class XlaCpu(Xla):
         blocks = list(blocks)
         taken = [(node, size - _block_bytes(node)) for node, size in blocks if node.op in CONVOLUTIONS]
         is_any_mapped = any(node.op in IMAGE_GRADIENTS and n >= holes.MAPPED_AFRESH for node, n in taken)
-        products = (node for node, size in blocks if size and kind_of(node) is Kind.CONTRACTION)
+        large = (node for node, size in blocks if size >= holes.LEAST_BLOCK)
+        products = (node for node in large if kind_of(node) is Kind.CONTRACTION)
         return max(
             holes.of_large_blocks((size for _, size in taken), is_any_mapped),
             holes.of_packed_operands(map(packing.in_any_layout, products)),
