@@ -80,10 +80,15 @@ def test_the_patches_of_a_volumes_gradient_count_whatever_the_processors_cache()
         (False, "float32", [5, 3000, 500], [500, 64], 5.9),
         (False, "float32", [1000, 100, 8, 2], [2, 1], 1.6),
         (True, "complex64", [500, 400], [400, 10_000], 33.4),
+        (True, "int32", [256, 500, 500], [256, 500, 64], 57.5),
     ],
 )
 def test_what_eigen_packs_counts(is_compiled, dtype, left, right, megabytes):
     assert predicted(tf.matmul, left, right, is_compiled=is_compiled, dtype=dtype) >= megabytes * 1e6
+
+
+def test_the_small_products_of_a_batch_do_not_overlap():
+    assert predicted(tf.matmul, [10**5, 16, 16], [10**5, 16, 16], dtype="int32") < 20e6
 
 
 @pytest.mark.parametrize(("left", "right"), [([10**6, 400], [400, 64]), ([64, 400], [400, 10**6])])

@@ -42,8 +42,8 @@ def in_any_layout(node: Node) -> int:
         return 0
     dtype = node.output.dtype
     is_by_eigen = not (dtype.is_float and _HAS_FAST_KERNEL)
-    # The table has the first blocks.
-    by_eigen = max(0, eigen.of_product(node, folds_batch=True) - PACKED_BYTES) if is_by_eigen else 0
+    packed = eigen.of_product(node, folds_batch=True, overlaps_batch=True) if is_by_eigen else 0
+    by_eigen = max(0, packed - PACKED_BYTES)  # the table has the first blocks
     if not dtype.is_inexact:
         return by_eigen
     turned = _packed(node, 0) if _is_result_turned(node, rule) else 0
