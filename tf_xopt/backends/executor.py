@@ -9,6 +9,7 @@ from itertools import groupby
 from tf_xopt.backends import eigen, einsum_kernel, holes, layouts
 from tf_xopt.backends.backend import Backend, Collector, Lowering, Tiled
 from tf_xopt.backends.extrema import with_guarded_extrema
+from tf_xopt.backends.predicates import with_guarded_predicate
 from tf_xopt.backends.scratch import Meter
 from tf_xopt.backends.xla_cpu import XlaCpu
 from tf_xopt.backends.xla_gpu import XlaGpu
@@ -160,8 +161,12 @@ class Executor(Backend):
 
     def before_export(self, graph: Graph, is_stored: bool) -> Graph:
         """The graph may call compiled parts."""
-        graph = map_subgraphs(graph, lambda node, sub: self.inside(node, sub).before_export(sub, is_stored))
-        return with_guarded_extrema(graph)
+
+        def exported(node: Node, subgraph: Graph) -> Graph:
+            guarded = with_guarded_predicate(subgraph) if subgraph is node.attrs.get("cond") else subgraph
+            return self.inside(node, subgraph).before_export(guarded, is_stored)
+
+        return with_guarded_extrema(map_subgraphs(graph, exported))
 
 
 class _Listed(Collector):

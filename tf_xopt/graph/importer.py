@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from tf_xopt.graph.ir import (
     CALL_OPS,
     MUST_COMPILE,
     READ_OPS,
+    RESIZES,
     WHILE_OPS,
     CycleError,
     Graph,
@@ -31,7 +32,7 @@ from tf_xopt.graph.ir import (
     behind_identities,
     post_order,
 )
-from tf_xopt.graph.stacks import constant_item, with_sized_stacks
+from tf_xopt.graph.stacks import constant_item, filled_lists, sized_stacks
 from tf_xopt.graph.subgraphs import with_sized_fakes
 from tf_xopt.graph.types import UNKNOWN, Shape, TensorType, refined, with_extents
 
@@ -48,6 +49,7 @@ class Argument:
     type: TensorType
     contents: np.ndarray | None = None
     items: np.ndarray | None = None  # for a list, what each of its items holds
+    is_long_enough: bool = False  # for a list, whether no write is past its end
 
 
 @dataclass
@@ -63,6 +65,7 @@ class _Scope:
     depth: int = 0
     checks_shapes: bool = False
     items: dict[Value, np.ndarray] = field(default_factory=dict)  # as in `Argument`, by parameter
+    long_enough: Container[Value] = ()
     values: dict[str, Value] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
 
@@ -185,10 +188,12 @@ class Importer:
                 types = [TensorType(UNKNOWN, None)] * count
             else:
                 try:
-                    loaded = self._with_subgraphs(scope, op, attrs, inputs)
-                    if sized := with_sized_stacks(builder, op, inputs, loaded):
-                        inputs, loaded = sized, self._with_subgraphs(scope, op, attrs, sized)
-                    attrs = loaded
+                    if op in WHILE_OPS:
+                        inputs, attrs = self._loop(scope, op, attrs, inputs)
+                    elif op == "TensorListSetItem" and behind_identities(inputs[0]) in scope.long_enough:
+                        attrs = {**attrs, RESIZES: False}
+                    else:
+                        attrs = self._with_subgraphs(scope, op, attrs, inputs)
                     types = infer_types(op, inputs, attrs, recorded)
                     if op == "Placeholder":
                         types = [with_extents(types[0], self._unknown_dim)]
@@ -274,10 +279,23 @@ class Importer:
         names = [arg.name for arg in function.signature.input_arg]
         parameters = [_parameter(scope.builder, *pair) for pair in zip(names, arguments)]
         scope.items = {x: a.items for x, a in zip(parameters, arguments) if a.items is not None}
+        scope.long_enough = {x for x, a in zip(parameters, arguments) if a.is_long_enough}
         return scope.builder.finish(name, *self._add_body(scope, parameters), attrs)
 
-    def _with_subgraphs(
+    def _loop(
         self, scope: _Scope, op: str, attrs: dict[str, Any], inputs: list[Value]
+    ) -> tuple[list[Value], dict[str, Any]]:
+        """Its operands and attributes. It is read again if its trips tell how long some lists become."""
+        loaded = self._with_subgraphs(scope, op, attrs, inputs)
+        loop = Node(op, inputs, loaded, [], is_pure=False)
+        filled = filled_lists(scope.builder, loop)
+        if not (sized := sized_stacks(scope.builder, loop) | filled):
+            return inputs, loaded
+        inputs = [sized.get(i, x) for i, x in enumerate(inputs)]
+        return inputs, self._with_subgraphs(scope, op, attrs, inputs, filled)
+
+    def _with_subgraphs(
+        self, scope: _Scope, op: str, attrs: dict[str, Any], inputs: list[Value], filled: Container[int] = ()
     ) -> dict[str, Any]:
         """Imports the functions of a loop, branch or call for these operands."""
         if op not in (*WHILE_OPS, *BRANCH_OPS, *CALL_OPS):
@@ -287,7 +305,7 @@ class Importer:
         if not all(map(self._is_readable, flat)):
             return attrs
         if op in WHILE_OPS:
-            body, arguments = self._loop_body(scope, attrs["body"].name, inputs)
+            body, arguments = self._loop_body(scope, attrs["body"].name, inputs, filled)
             return {**attrs, "body": body, "cond": self._subgraph(scope, attrs["cond"].name, arguments)}
         arguments = [Argument(v.type, v.contents) for v in (inputs[1:] if op in BRANCH_OPS else inputs)]
         graphs = [self._subgraph(scope, r.name, arguments, bool(attrs.get(MUST_COMPILE))) for r in flat]
@@ -298,13 +316,18 @@ class Importer:
 
         return {**attrs, **{key: load(reference) for key, reference in references.items()}}
 
-    def _loop_body(self, scope: _Scope, name: str, inputs: list[Value]) -> tuple[Graph, list[Argument]]:
+    def _loop_body(
+        self, scope: _Scope, name: str, inputs: list[Value], filled: Container[int]
+    ) -> tuple[Graph, list[Argument]]:
         """Widens the operands' types until the body gives back what it takes."""
         unchanged = _handed_on(self._functions[name], ["Identity"])
         popped = _handed_on(self._functions[name], ["Identity", "TensorListPopBack"])
         arguments = [
             Argument(
-                v.type, v.contents if i in unchanged else None, constant_item(v) if i in popped else None
+                v.type,
+                v.contents if i in unchanged else None,
+                constant_item(v) if i in popped else None,
+                i in filled,
             )
             for i, v in enumerate(inputs)
         ]
@@ -313,7 +336,7 @@ class Importer:
             widened = [
                 a
                 if behind_identities(result) is parameter
-                else Argument(common_type([a.type, result.type]), items=a.items)
+                else replace(a, type=common_type([a.type, result.type]), contents=None)
                 for a, parameter, result in zip(arguments, body.parameters, body.outputs)
             ]
             if all(_outline(a.type) == _outline(b.type) for a, b in zip(arguments, widened)):
@@ -329,7 +352,7 @@ def _parameter(builder: NodeBuilder, name: str, argument: Argument) -> Value:
 
 def _outline(type: TensorType) -> tuple[Any, ...]:
     dims = type.shape and [None if isinstance(n, Symbol) else n for n in type.shape]
-    return dims, type.holds and _outline(type.holds)
+    return dims, type.has_room, type.holds and _outline(type.holds)
 
 
 def _branch_taken(op: str, attrs: Mapping[str, Any], inputs: Sequence[Value]) -> FunctionRef | None:

@@ -16,7 +16,7 @@ from tf_xopt.graph.extents import (
     numbers,
     unknowns_in,
 )
-from tf_xopt.graph.ir import BRANCH_OPS, EXTENTS, WHILE_OPS, Graph, Node, Value
+from tf_xopt.graph.ir import BRANCH_OPS, EXTENTS, RESIZES, WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.probing import Substitute, probe
 from tf_xopt.graph.types import (
     OPTIONAL,
@@ -66,7 +66,7 @@ def infer_types(
     if all(t.is_static and t.dtype not in (RESOURCE, VARIANT) for t in types):
         return types
     inferred = _own_inference(op, inputs, attrs) or _shape_function(op, inputs, attrs, dtypes)
-    return [TensorType(t.dtype, refined(i.shape, t.shape), i.holds) for i, t in zip(inferred, types)]
+    return [i._replace(dtype=t.dtype, shape=refined(i.shape, t.shape)) for i, t in zip(inferred, types)]
 
 
 def infer_contents(node: Node) -> Sequence[Contents] | None:
@@ -225,7 +225,7 @@ def common_type(types: Sequence[TensorType]) -> TensorType:
         return TensorType(first.dtype, shape, max(held, key=lambda t: t.nbytes))
     if any(len(t.shape or ()) > 1 for t in held):
         held = [t for t in held if t.shape is not None and (len(t.shape) > 1 or t.dtype != UNKNOWN)]
-    return TensorType(first.dtype, shape, common_type(held) if held else None)
+    return TensorType(first.dtype, shape, common_type(held) if held else None, any(t.has_room for t in types))
 
 
 def _held_shape(handle: Value) -> Shape | None:
@@ -250,6 +250,35 @@ def _reserve(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
     return _list(
         length[0] if length and length[0] >= 0 else Symbol(), TensorType(attrs["element_dtype"], element)
     )
+
+
+def _written(items: Value, length: Size, item: TensorType, has_room: bool) -> list[TensorType]:
+    """The list's other items may have other shapes."""
+    old, [new] = items.type.holds, _list(length, item)
+    if old is None or old.shape is None:
+        return [items.type]
+    resized = items.type._replace(holds=old._replace(shape=(length, *old.shape[1:])))
+    return [common_type([new, resized])._replace(has_room=has_room)]
+
+
+def _set_item(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
+    items, index, item = inputs
+    length, place = _length(items), index.ints()
+    if attrs.get(RESIZES):
+        length = max(length, place[0] + 1) if place and isinstance(length, int) else Symbol()
+    return _written(items, length, item.type, items.type.has_room)
+
+
+def _push(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
+    items, item = inputs
+    return _written(items, _length(items) if items.type.has_room else Symbol(), item.type, True)
+
+
+def _stack(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
+    shape = _held_shape(inputs[0])
+    if shape and inputs[0].type.has_room:
+        shape = (Symbol(), *shape[1:])
+    return [TensorType(attrs["element_dtype"], shape)]
 
 
 def _resource_gather(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
@@ -285,11 +314,11 @@ _OWN_RULES: Mapping[str, Callable[[Sequence[Value], Attrs], list[TensorType]]] =
         TensorType(VARIANT, (), TensorType(OPTIONAL, (sum(v.nbytes for v in x),)))
     ],
     "TensorListReserve": _reserve,
-    "EmptyTensorList": _reserve,
+    "EmptyTensorList": lambda x, a: [_reserve(x, a)[0]._replace(has_room=True)],
     "TensorListFromTensor": lambda x, a: [TensorType(VARIANT, (), x[0].type)],
-    "TensorListSetItem": lambda x, a: _list(_length(x[0]), x[2].type),
-    "TensorListPushBack": lambda x, a: _list(_length(x[0]), x[1].type),
-    "TensorListPopBack": lambda x, a: [x[0].type, _element(x, a)],
+    "TensorListSetItem": _set_item,
+    "TensorListPushBack": _push,
+    "TensorListPopBack": lambda x, a: [x[0].type._replace(has_room=True), _element(x, a)],
     "TensorListGetItem": lambda x, a: [_element(x, a)],
-    "TensorListStack": lambda x, a: [TensorType(a["element_dtype"], _held_shape(x[0]))],
+    "TensorListStack": _stack,
 }

@@ -22,6 +22,7 @@ INTERNAL = "_Xopt"
 # Gives the sizes in its attribute, as a scalar or a vector. The bind-sizes pass replaces it.
 EXTENTS = f"{INTERNAL}Extents"
 WHILE_OPS = ("While", "StatelessWhile")
+RESIZES = "resize_if_index_out_of_bounds"  # an attribute of TensorListSetItem
 BRANCH_OPS = ("If", "StatelessIf", "Case", "StatelessCase")
 CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 MUST_COMPILE = "_XlaMustCompile"

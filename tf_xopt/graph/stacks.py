@@ -6,25 +6,24 @@ The forward loop pushes one element on each such *stack* in every trip, and the 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.extents import Size, has_extents, planned
-from tf_xopt.graph.ir import Graph, Node, Value, behind_identities
+from tf_xopt.graph.ir import RESIZES, Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.trip_counts import is_loop, trip_bound
+from tf_xopt.graph.trip_counts import counters, exact_trips, is_loop, trip_bound
 from tf_xopt.graph.types import INT32, OPTIONAL, VARIANT, TensorType
 
 # What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
 _STACK_NAME = re.compile(r"/accumulator(_\d+)?$")
 BLANK_LISTS = ("EmptyTensorList", "TensorListReserve")  # the ops that make a list with no items
 NEW_LISTS = frozenset({*BLANK_LISTS, "TensorListFromTensor"})
-RESIZES = "resize_if_index_out_of_bounds"  # an attribute of TensorListSetItem
 
 
 class Stack(NamedTuple):
@@ -92,28 +91,48 @@ def constant_item(items: Value) -> np.ndarray | None:
     return push.inputs[1].contents if push else None
 
 
-def with_sized_stacks(
-    builder: NodeBuilder, op: str, operands: Sequence[Value], attrs: Mapping[str, Any]
-) -> list[Value] | None:
-    """For a loop whose trips are bounded, operands in which each stack of no stated capacity has that one.
+def sized_stacks(builder: NodeBuilder, loop: Node) -> dict[int, Value]:
+    """By position, for each stack of no stated capacity: one with room for the trips, if they are bounded.
 
-    None if there is no such stack. TensorFlow states the capacity only if it is given maximum_iterations.
+    TensorFlow states the capacity only if it is given maximum_iterations.
     """
-    loop = Node(op, operands, attrs, [], is_pure=False)
     unsized = [
         i
-        for i, x in enumerate(operands)
+        for i, x in enumerate(loop.inputs)
         if x.op == "EmptyTensorList" and _STACK_NAME.search(x.node.name) and x.node.inputs[1].ints() == [-1]
     ]
     bound = trip_bound(loop) if unsized and is_loop(loop) else None
     if bound is None or not 0 < bound.most < 2**31:
-        return None
-    sized, length = list(operands), Literal(np.array(bound.most, np.int32))
-    capacity = builder.add("Const", (), [length.type], dtype=INT32, value=length).output
-    for i in (i for i in unsized if sole_update(loop, i, "TensorListPushBack")):
-        empty = operands[i].node
-        sized[i] = builder.add(empty.op, [empty.inputs[0], capacity], **empty.attrs).output
-    return sized
+        return {}
+    pushed_on = (i for i in unsized if sole_update(loop, i, "TensorListPushBack"))
+    return {i: _with_length(builder, loop.inputs[i].node, bound.most) for i in pushed_on}
+
+
+def filled_lists(builder: NodeBuilder, loop: Node) -> dict[int, Value]:
+    """By position, for each list that grows by an item on each of a known number of trips: a long enough one.
+
+    TensorFlow makes such a list for a TensorArray with dynamic_size.
+    """
+    found: dict[int, Value] = {}
+    blank = [i for i, x in enumerate(loop.inputs) if x.op == "TensorListReserve"] if is_loop(loop) else []
+    for position in blank:
+        write, empty = sole_update(loop, position, "TensorListSetItem"), loop.inputs[position].node
+        if not (write and write.attrs.get(RESIZES) and (size := empty.inputs[1].ints())):
+            continue
+        state, index = loop.attrs["body"].parameters, behind_identities(write.inputs[1])
+        is_in_turn = any(
+            state[i] is index and step == 1 and loop.inputs[i].ints() == [0]
+            for i, step in counters(loop).items()
+        )
+        if is_in_turn and 0 < (trips := exact_trips(loop) or 0) < 2**31:
+            found[position] = _with_length(builder, empty, max(trips, *size))
+    return found
+
+
+def _with_length(builder: NodeBuilder, blank: Node, count: int) -> Value:
+    length = Literal(np.array(count, np.int32))
+    stated = builder.add("Const", (), [length.type], dtype=INT32, value=length).output
+    return builder.add(blank.op, [blank.inputs[0], stated], **blank.attrs).output
 
 
 def is_list(value: Value) -> bool:
@@ -148,15 +167,16 @@ def item_type(items: TensorType) -> TensorType:
     return items.holds._replace(shape=items.holds.shape[1:])
 
 
-def list_type(length: Size, element: TensorType) -> TensorType:
+def list_type(length: Size, element: TensorType, has_room: bool) -> TensorType:
     assert element.shape is not None
-    return TensorType(VARIANT, (), element._replace(shape=(length, *element.shape)))
+    return TensorType(VARIANT, (), element._replace(shape=(length, *element.shape)), has_room)
 
 
 def new_list(builder: Builder, op: str, length: Size, element: TensorType) -> Value:
     """`op` is EmptyTensorList for a list to push on, or TensorListReserve for one to set items of."""
     operands = [builder.constant(element.shape, INT32), builder.constant(length, INT32)]
-    return builder.add(op, operands, [list_type(length, element)], element_dtype=element.dtype).output
+    type = list_type(length, element, has_room=op == "EmptyTensorList")
+    return builder.add(op, operands, [type], element_dtype=element.dtype).output
 
 
 def new_stack(builder: Builder, like: Stack, capacity: int) -> Value:
@@ -166,7 +186,9 @@ def new_stack(builder: Builder, like: Stack, capacity: int) -> Value:
     if element.dtype != VARIANT:
         return new_list(builder, empty.op, capacity, element)
     operands = [builder.known(empty.inputs[0]), builder.constant(capacity, INT32)]
-    return builder.add(empty.op, operands, [list_type(capacity, element)], **empty.attrs).output
+    return builder.add(
+        empty.op, operands, [list_type(capacity, element, has_room=True)], **empty.attrs
+    ).output
 
 
 def pushed(builder: Builder, items: Value, element: Value) -> Value:

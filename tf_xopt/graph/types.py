@@ -96,6 +96,7 @@ class TensorType(NamedTuple):
     dtype: DType
     shape: Shape | None  # None if even the rank is unknown
     holds: TensorType | None = None  # what a variable holds, or a tensor list once stacked
+    has_room: bool = False  # whether a list may be shorter than that, as one that is pushed on or popped
 
     @property
     def is_static(self) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tf_xopt.graph.extents import Bounded, Capped, Extent
-from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Node, Value
-from tf_xopt.graph.types import UNKNOWN
+from tf_xopt.graph.extents import Bounded, Capped, Extent, Symbol
+from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Node, Value, behind_identities
+from tf_xopt.graph.loops import is_users_loop
+from tf_xopt.graph.stacks import is_list, length_of
+from tf_xopt.graph.types import UNKNOWN, VARIANT
 from tf_xopt.passes.data_sizes.bounds import SELECTIONS, is_bounded
 from tf_xopt.report.refusal import at
 from tf_xopt.rules import traits
@@ -87,10 +89,23 @@ def unknown_sizes(graph: Graph) -> UnknownSizes:
                     for v in node.outputs
                     if not _is_counted(v) and v not in sources and (v.dtype.is_plain or v.dtype == UNKNOWN)
                 ]
+            if is_users_loop(node):
+                unknown.from_data += _open_lists(node)[:1]
             for subgraph in node.subgraphs[:1]:
                 passed = zip(node.passed_inputs, subgraph.parameters)
                 unknown.from_data += [x for x, inside in passed if is_bounded(x) and not _is_counted(inside)]
     return unknown
+
+
+def _open_lists(loop: Node) -> list[Value]:
+    """Those that it adds to, with nothing to bound their length."""
+    body = loop.attrs["body"]
+    return [
+        x
+        for x, result in zip(loop.outputs, body.outputs)
+        if behind_identities(result).op in ("TensorListSetItem", "TensorListPushBack")
+        if not is_list(x) or type(length_of(x.type)) is Symbol
+    ]
 
 
 def _is_counted(value: Value) -> bool:
@@ -102,6 +117,11 @@ def _is_returned(graph: Graph, value: Value, outputs: set[Value]) -> bool:
     return value in outputs or any(r.op == "Identity" and r.output in outputs for r in graph.consumers[value])
 
 
+def _described(value: Value) -> str:
+    is_items = value.dtype == VARIANT
+    return f"the lists that the loop {value.node.origin.name!r} fills" if is_items else value.describe()
+
+
 def _listed(values: list[Value]) -> str:
     more = f" and {len(values) - _MOST_LISTED} more" if len(values) > _MOST_LISTED else ""
-    return ", ".join(f"{v.describe()}{at(v.node.origin.locate())}" for v in values[:_MOST_LISTED]) + more
+    return ", ".join(f"{_described(v)}{at(v.node.origin.locate())}" for v in values[:_MOST_LISTED]) + more

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tf_xopt.graph import stacks
-from tf_xopt.graph.ir import Graph, Node, Value, invariant_operands
+from tf_xopt.graph.ir import RESIZES, Graph, Node, Value, invariant_operands
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -38,7 +38,7 @@ def _added_in_place(builder: Builder, terms: list[Value]) -> Value | None:
 
 
 def _has_one_item(items: Value) -> bool:
-    if items.op != "TensorListSetItem" or items.node.attrs.get(stacks.RESIZES):
+    if items.op != "TensorListSetItem" or items.node.attrs.get(RESIZES):
         return False
     blank, _, x = items.node.inputs
     return blank.op == "TensorListReserve" and x.is_static and x.dtype.is_inexact

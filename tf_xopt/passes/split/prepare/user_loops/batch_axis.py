@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from tf_xopt.graph import stacks
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.extents import number
-from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
+from tf_xopt.graph.ir import PARAMETER, RESIZES, Graph, Node, Value
 from tf_xopt.graph.ops import with_dim
 from tf_xopt.graph.trip_counts import is_loop
 from tf_xopt.graph.types import VARIANT, Shape, TensorType
@@ -229,7 +229,7 @@ def _is_zeros(value: Value) -> bool:
 
 def rule_in_loop(node: Node) -> Rule | None:
     """Also for the ops that pick out one step of time, which have no rule elsewhere."""
-    if node.op in LIST_OPS and not node.attrs.get(stacks.RESIZES):
+    if node.op in LIST_OPS and not node.attrs.get(RESIZES):
         return _list_rule(node)
     if node.op in ("StridedSlice", "StridedSliceGrad") and not rule_for(node):
         return _moving_slice_rule(node)

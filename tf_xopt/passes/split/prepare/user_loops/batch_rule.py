@@ -155,7 +155,7 @@ class _Tiled:
 
     def _type(self, value: Value) -> TensorType:
         type = tensor_type(value)._replace(shape=self._batch.tile_shape(value, self._rows))
-        return TensorType(VARIANT, (), type) if value.dtype == VARIANT else type
+        return value.type._replace(holds=type) if value.dtype == VARIANT else type
 
     def loop(self, builder: Builder, operands: Sequence[Value]) -> Node:
         first = self._cut.start if self._cut and self._cut.start else builder.ints(0)

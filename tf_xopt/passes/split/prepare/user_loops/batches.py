@@ -11,7 +11,7 @@ from collections.abc import Container
 
 from tf_xopt.backends import Backend
 from tf_xopt.graph import stacks
-from tf_xopt.graph.ir import Graph, Node, Value, behind_identities, invariant_operands
+from tf_xopt.graph.ir import RESIZES, Graph, Node, Value, behind_identities, invariant_operands
 from tf_xopt.graph.loops import is_users_loop, needed_state, with_state
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -89,7 +89,7 @@ def _ends_full(result: Value, full: Container[Value]) -> bool:
 def _only_sets(loop: Node, position: int) -> bool:
     body = loop.attrs["body"]
     items = behind_identities(body.outputs[position])
-    while (items.op == "TensorListSetItem" and not items.node.attrs.get(stacks.RESIZES)) or (
+    while (items.op == "TensorListSetItem" and not items.node.attrs.get(RESIZES)) or (
         is_loop(items.node) and _only_sets(items.node, items.index)
     ):
         items = behind_identities(items.node.inputs[items.index])
