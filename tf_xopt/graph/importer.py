@@ -288,7 +288,7 @@ class Importer:
         """Its operands and attributes. It is read again if its trips tell how long some lists become."""
         loaded = self._with_subgraphs(scope, op, attrs, inputs)
         loop = Node(op, inputs, loaded, [], is_pure=False)
-        filled = filled_lists(scope.builder, loop)
+        filled = filled_lists(scope.builder, loop, may_grow=not scope.is_compiled)
         if not (sized := sized_stacks(scope.builder, loop) | filled):
             return inputs, loaded
         inputs = [sized.get(i, x) for i, x in enumerate(inputs)]

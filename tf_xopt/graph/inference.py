@@ -262,10 +262,11 @@ def _written(items: Value, length: Size, item: TensorType, has_room: bool) -> li
 
 
 def _set_item(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
+    """A write past the end may lengthen the list on the executor, and never does under XLA."""
     items, index, item = inputs
     length, place = _length(items), index.ints()
-    if attrs.get(RESIZES):
-        length = max(length, place[0] + 1) if place and isinstance(length, int) else Symbol()
+    if attrs.get(RESIZES) and not (place and isinstance(length, int) and place[0] < length):
+        length = Symbol()
     return _written(items, length, item.type, items.type.has_room)
 
 

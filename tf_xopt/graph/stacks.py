@@ -17,7 +17,7 @@ from tf_xopt.graph.extents import Size, has_extents, planned
 from tf_xopt.graph.ir import RESIZES, Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.trip_counts import counters, exact_trips, is_loop, trip_bound
+from tf_xopt.graph.trip_counts import counters, is_loop, trip_bound
 from tf_xopt.graph.types import INT32, OPTIONAL, VARIANT, TensorType
 
 # What TensorFlow calls the stacks that it makes. A list of the user's may be pushed on after the loop.
@@ -108,10 +108,10 @@ def sized_stacks(builder: NodeBuilder, loop: Node) -> dict[int, Value]:
     return {i: _with_length(builder, loop.inputs[i].node, bound.most) for i in pushed_on}
 
 
-def filled_lists(builder: NodeBuilder, loop: Node) -> dict[int, Value]:
-    """By position, for each list that grows by an item on each of a known number of trips: a long enough one.
+def filled_lists(builder: NodeBuilder, loop: Node, may_grow: bool) -> dict[int, Value]:
+    """By position, for each list that grows as the trips write it in turn: one that need not.
 
-    TensorFlow makes such a list for a TensorArray with dynamic_size.
+    A TensorArray with dynamic_size is such a list. Under XLA it does not grow, so it must be long enough.
     """
     found: dict[int, Value] = {}
     blank = [i for i, x in enumerate(loop.inputs) if x.op == "TensorListReserve"] if is_loop(loop) else []
@@ -124,8 +124,11 @@ def filled_lists(builder: NodeBuilder, loop: Node) -> dict[int, Value]:
             state[i] is index and step == 1 and loop.inputs[i].ints() == [0]
             for i, step in counters(loop).items()
         )
-        if is_in_turn and 0 < (trips := exact_trips(loop) or 0) < 2**31:
-            found[position] = _with_length(builder, empty, max(trips, *size))
+        bound = trip_bound(loop) if is_in_turn else None
+        if bound and bound.most <= size[0]:
+            found[position] = empty.output
+        elif bound and bound.is_exact and bound.most < 2**31 and may_grow:
+            found[position] = _with_length(builder, empty, bound.most)
     return found
 
 

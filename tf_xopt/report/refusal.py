@@ -61,7 +61,8 @@ def _culprit(plan: Plan, scheduler: str | None) -> str:
             key=lambda p: Pricer(p, scheduler).simulate(p.steps)[1].peak,
         )
     largest = max(live, key=lambda value: value.nbytes)
-    others = f", one of {len(live)} tensors that are live together," if 2 * largest.nbytes < run.peak else ""
+    is_one_of_many = len(live) > 1 and 2 * largest.nbytes < run.peak
+    others = f", one of {len(live)} tensors that are live together," if is_one_of_many else ""
     value, reason = _cause(plan, pricer.sketch.originals.get(largest, largest))
     while value.op in CALL_OPS and value.node.subgraphs:
         value = value.node.subgraphs[0].outputs[value.index]
@@ -107,7 +108,12 @@ def _cause(plan: Plan, value: Value) -> tuple[Value, str]:
 
 def _why_stored(plan: Plan, value: Value) -> str | None:
     if value in plan.graph.outputs and plan.role is not Role.TRIP:
-        return "it is a result, and on its way there it is copied"
+        is_state = plan.role is Role.LOOP_BODY
+        return (
+            "a loop hands it to its next trip"
+            if is_state
+            else "it is a result, and on its way there it is copied"
+        )
     if reason := why_in_loop(plan.graph, value, plan.backend):
         return reason
     blocker = plan.left_whole.get(value)

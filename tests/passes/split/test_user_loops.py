@@ -260,3 +260,30 @@ def test_keras_layers(form, jit, request):
 
     rewritten = check(step, integers(20, 41, 31), memory_limit=8 * STACK, jit_compile=jit, tolerance=1e-3)
     assert segments(rewritten) if form == "only_segments" else rewritten.loops
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_tensor_in_a_condition_is_split(jit, is_called):
+    def spread(x):
+        return tf.reduce_max(tf.abs(x[:, None] - x))
+
+    def fn(x):
+        measure = tf.function(spread) if is_called else spread
+        return tf.while_loop(lambda x: measure(x) > 1, lambda x: [x / 2], [x])
+
+    assert check(fn, normal(301), tensor_size_threshold="40KB", jit_compile=jit).loops
+
+
+def test_a_loop_that_compares_its_trips_is_not_cut_twice():
+    def loss(x, w):
+        def step(z, _):
+            new = tf.tanh(z @ w + x)
+            return new, tf.reduce_max(tf.abs(new - z))
+
+        start = (tf.zeros_like(x), 1.0)
+        return tf.reduce_sum(tf.while_loop(lambda _, e: e > 1e-4, step, start, maximum_iterations=40)[0] ** 2)
+
+    fn, operands = with_gradients(loss), (normal(400, WIDTH), normal(WIDTH, WIDTH) / 9)
+    with pytest.raises(tf_xopt.MemoryLimitError) as refusal:
+        plan(fn, *operands, memory_limit="100KB")
+    assert len(segments(check(fn, *operands, memory_limit=refusal.value.smallest_limit))) == 1

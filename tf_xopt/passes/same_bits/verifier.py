@@ -18,8 +18,11 @@ def verify_same_bits(graph: Graph) -> None:
         raise MalformedGraphError(f"{node} meets two computations of one value, whose bits may differ")
 
 
-def broken_tags(graph: Graph) -> dict[Tag, Node]:
-    """The meetings whose operands have their subject from different ops."""
+def broken_tags(graph: Graph, has_earlier_copies: bool = False) -> dict[Tag, Node]:
+    """The meetings whose operands have their subject from different ops.
+
+    `has_earlier_copies` is for a nested graph whose subjects are also computed before it.
+    """
     if not is_marked(graph):
         return {}
     flow = Flow(graph)
@@ -37,18 +40,20 @@ def broken_tags(graph: Graph) -> dict[Tag, Node]:
 
     return {
         tag: node
-        for node, tag, sides in subjects_by_operand(flow)
+        for node, tag, sides in subjects_by_operand(flow, has_earlier_copies)
         if len({frozenset(flow.roundings(subjects)) for subjects in sides}) > 1
         and not only_hides_tiles(node, tag)
     }
 
 
-def subjects_by_operand(flow: Flow) -> Iterator[tuple[Node, Tag, list[list[Value]]]]:
+def subjects_by_operand(
+    flow: Flow, has_earlier_copies: bool = False
+) -> Iterator[tuple[Node, Tag, list[list[Value]]]]:
     """For each tag of each meeting, the copies of the subject behind each operand that has any."""
     earliest: dict[Tag, int] = {}
     for node in flow.nodes:
         for tag in tags_of(node) if node.op == ONCE else ():
-            earliest.setdefault(tag, flow.positions[node.output])
+            earliest.setdefault(tag, 0 if has_earlier_copies else flow.positions[node.output])
     for node in filter(is_meeting, flow.nodes):
         for tag in filter(earliest.__contains__, tags_of(node)):
             sides = (subjects_behind(flow, x, tag, earliest[tag]) for x in compared_operands(node))

@@ -162,7 +162,7 @@ def _segmented(graph: Graph, tape: Tape, most_bytes: float, backend: Backend) ->
         return segments.backward(rewriter, node, inputs) if node is tape.backward else None
 
     result = rewriter.run(visit)
-    if broken_tags(result):
+    if broken_tags(result, has_earlier_copies=_LEVEL in tape.forward.attrs):
         raise Declined(
             "it compares values of different trips, and computing one again could round it differently"
         )
