@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from comparison import assert_close as assert_close
 from comparison import assert_computes as assert_computes
+from forcing import always_rewritten
 
 import tf_xopt
 from tf_xopt.runtime.source import Source
@@ -102,6 +103,7 @@ def plan(fn, *args, **options):
     return Rewritten(function, json.loads(report.to_json()))
 
 
+@always_rewritten()
 def check(fn, *args, tolerance=None, **options):
     """Asserts that the rewritten function gives what the plain one does on the same back end.
 

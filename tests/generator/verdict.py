@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import tensorflow as tf
+from forcing import always_rewritten
 
 import tf_xopt
 from generator import drawing, networks
@@ -106,6 +107,7 @@ def _arrays(program, results):
     return {name: value.numpy().astype(widest(program.dtype)) for name, value in results.items()}
 
 
+@always_rewritten()
 def _rewritten(program, verdict):
     python, variables = program.instance()
     function = tf_xopt.function(python, program.signature, autograph=False, strict=True, **program.options)
