@@ -113,6 +113,40 @@ def test_an_item_that_is_read_again_is_still_zeroed(jit):
     check(with_gradients(loss), normal(6, WIDTH), jit_compile=jit)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda items, i: tf.reduce_sum(items.stack(), 0),
+        lambda items, i: items.read(i // 2),
+        lambda items, i: items.read(i) + items.read(0),
+        lambda items, i: tf.reduce_sum(items.gather(tf.stack([0, i])), 0),
+    ],
+    ids=["stack", "earlier item", "own and first item", "gather"],
+)
+def test_a_write_stays_if_its_own_trip_reads_the_list(read, jit):
+    def decoded(h):
+        def step(i, cache, h):
+            cache = cache.write(i, h)
+            return i + 1, cache, tf.sin(read(cache, i))
+
+        blank = tf.TensorArray("float32", 6, element_shape=h.shape, clear_after_read=False)
+        return tf.while_loop(lambda i, *_: i < 6, step, (0, blank, h))[2]
+
+    check(decoded, normal(WIDTH), jit_compile=jit)
+
+
+def test_a_write_stays_if_another_part_of_the_state_takes_the_list(jit):
+    def copied(h):
+        def step(i, items, _, h):
+            items = items.write(i, h)
+            return i + 1, items, items, tf.sin(h)
+
+        blank = tf.TensorArray("float32", 6, element_shape=h.shape)
+        return tf.while_loop(lambda i, *_: i < 6, step, (0, blank, blank, h))[2].stack()
+
+    check(copied, normal(WIDTH), jit_compile=jit)
+
+
 def test_stacks_of_no_stated_capacity_are_counted():
     fn = with_gradients(lambda h: repeated(lambda i, h: tf.sin(h), h, most=None))
     assert STATE_STACK <= plan(fn, normal(ROWS, WIDTH), jit_compile=False).peak < 2 * STATE_STACK

@@ -110,9 +110,16 @@ def _idle_writes(graph: Graph, loop: Node) -> list[int]:
         return []
     body, cond, found = loop.attrs["body"], loop.attrs["cond"], []
     for items, result, tested, final in zip(body.parameters, body.outputs, cond.parameters, loop.outputs):
-        is_read_later = graph.consumers[final] or final in graph.outputs or cond.consumers[tested]
         write = result.node
-        if write.op != "TensorListSetItem" or write.inputs[0] is not items or is_read_later:
+        if write.op != "TensorListSetItem" or write.inputs[0] is not items or write.attrs.get(RESIZES):
+            continue
+        is_only_handed_on = not body.consumers[result] and body.outputs.count(result) == 1
+        if (
+            not is_only_handed_on
+            or graph.consumers[final]
+            or final in graph.outputs
+            or cond.consumers[tested]
+        ):
             continue
         index, reads = write.inputs[1], [node for node in body.consumers[items] if node is not write]
         reads_one_item = all(node.op == "TensorListGetItem" and node.inputs[1] is index for node in reads)
