@@ -1,7 +1,7 @@
 """A few of the generator's programs. scripts/fuzz.py runs any number of them."""
 
 import pytest
-from generator import FIRST_NETWORK, judge
+from generator import FIRST_NETWORK, judge, lists
 
 BATCH = 20
 
@@ -15,3 +15,10 @@ def test_generated_programs(first, count):
     assert not [str(verdict) for verdict in verdicts if verdict.fault]
     assert sum(not verdict.unjudged for verdict in verdicts) >= 0.8 * count
     assert sum(verdict.is_split for verdict in verdicts) >= 0.2 * count
+
+
+# The plan for program 69 leaves a loop exactly no room.
+@pytest.mark.parametrize("first", [60, 68])
+def test_generated_loops_over_lists(first):
+    results = [lists.check_program(number) for number in range(first, first + 8)]
+    assert any(result and result.messages("split") for result in results)

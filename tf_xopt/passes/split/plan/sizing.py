@@ -85,7 +85,7 @@ class Sizer:
             if self._plan_trip and self._trip_price(self._body.least_tile).peak > room:
                 tiling = tiling._replace(is_nested=True)  # no tile is small enough, so it need not shrink
                 break
-            ceiling = 0.95 * model.largest_bytes(tile) * room / self._trip_price(tile).peak
+            ceiling = 0.95 * model.largest_bytes(tile) * room / max(1, self._trip_price(tile).peak)
         return [tiling, *(model.ranked(ceiling) if is_complete else ())]
 
     def loop(self, tiling: Tiling, room: float) -> Loop:
@@ -161,7 +161,7 @@ class Sizer:
 
     def _ceiling_in(self, room: float) -> float:
         """The given ceiling, or a lower one that kernels can index, and at which little room is wasted."""
-        usual = min(self._ceiling, room, self._backend.profile.cache_size)
+        usual = max(1, min(self._ceiling, room, self._backend.profile.cache_size))  # there may be no room
         trips = int(self._model.largest_bytes(self._body.units) / usual)
         bearable = self._backend.churn_ceiling(usual, trips, _MOST_WASTE * room)
         if bearable < math.inf:

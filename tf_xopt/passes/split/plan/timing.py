@@ -199,6 +199,7 @@ class LoopModel:
     def seconds(self, tile: int, inner_bytes: float = math.inf) -> float:
         """For the whole loop. Nested loops are assumed to cut each tensor down to `inner_bytes`."""
         fraction, backend, largest = tile / self.body.units, self._backend, self.largest_bytes(tile)
+        inner_bytes = max(inner_bytes, 1)  # there may be no room
         trip = sum(
             work.op_seconds(
                 op.node,
