@@ -71,7 +71,8 @@ def check(program, reference, verdict):
     """Fills in the verdict."""
     for _ in range(_MOST_REFUSALS):
         try:
-            return compare(program, reference, _rewritten(program, verdict), verdict)
+            results = _rewritten(program, verdict)
+            return None if verdict.unjudged else compare(program, reference, results, verdict)
         except tf_xopt.MemoryLimitError as error:
             verdict.was_refused = True
             if not error.smallest_limit:
@@ -122,6 +123,8 @@ def _rewritten(program, verdict):
         for e in entries
         if e["kind"] == "rewritten"
     )
+    if any("draws other numbers" in e["message"] for e in entries):
+        verdict.unjudged = "a draw is made in tiles, and so is another one"
     return _arrays(program, results)
 
 
