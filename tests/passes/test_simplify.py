@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from forcing import always_rewritten
 from harness import check, convert, integers, normal
 
 import tf_xopt
@@ -89,3 +90,13 @@ def test_a_sort_that_is_needed_whole_stays():
         return ordered[:, :2], ordered
 
     assert not any("sorting" in message for message in check(fn, normal(5, 20)).messages("simplify"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "complex64"])
+def test_a_product_with_an_empty_constant_does_not_crash_grappler(dtype):
+    def fn(x, y):
+        return x * tf.cast(tf.ones_like(y), dtype), tf.cast(tf.zeros_like(y), dtype) * x * x
+
+    with always_rewritten():
+        results = tf_xopt.function(fn, jit_compile=False)(tf.zeros([0, 1], dtype), tf.zeros([0, 6]))
+    assert [(x.shape, x.dtype) for x in results] == [((0, 6), dtype)] * 2

@@ -6,10 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from tf_xopt.backends import eigen, einsum_kernel, holes, layouts
+from tf_xopt.backends import eigen, einsum_kernel, grappler, holes, layouts
 from tf_xopt.backends.backend import Backend, Collector, Lowering, Tiled
-from tf_xopt.backends.extrema import with_guarded_extrema
-from tf_xopt.backends.predicates import with_guarded_predicate
 from tf_xopt.backends.scratch import Meter
 from tf_xopt.backends.xla_cpu import XlaCpu
 from tf_xopt.backends.xla_gpu import XlaGpu
@@ -163,10 +161,11 @@ class Executor(Backend):
         """The graph may call compiled parts."""
 
         def exported(node: Node, subgraph: Graph) -> Graph:
-            guarded = with_guarded_predicate(subgraph) if subgraph is node.attrs.get("cond") else subgraph
+            is_condition = subgraph is node.attrs.get("cond")
+            guarded = grappler.with_guarded_predicate(subgraph) if is_condition else subgraph
             return self.inside(node, subgraph).before_export(guarded, is_stored)
 
-        return with_guarded_extrema(map_subgraphs(graph, exported))
+        return grappler.without_empty_products(grappler.with_guarded_extrema(map_subgraphs(graph, exported)))
 
 
 class _Listed(Collector):
