@@ -16,14 +16,12 @@ _BLANK = "tf.TensorArray('float32', n, element_shape=h.shape, clear_after_read=F
 def check_program(number):
     """Asserts that it computes what stock does. Returns what was done, or None if stock cannot run it."""
     (source, trips), rng = _draw(number), random.Random(number + 10**7)
-    print(source)
+    print(source)  # which pytest shows if it fails
     scope = {"tf": tf, "zero": _zero}
     exec(source, scope)
     fn = with_gradients(scope["f"]) if rng.random() < 0.6 else scope["f"]
-    args, is_compiled = (
-        (normal(trips, ROWS, WIDTH), normal(ROWS, WIDTH), normal(WIDTH, WIDTH) / 6),
-        rng.random() < 0.5,
-    )
+    args = normal(trips, ROWS, WIDTH), normal(ROWS, WIDTH), normal(WIDTH, WIDTH) / 6
+    is_compiled = rng.random() < 0.5
     try:
         tf.function(fn, autograph=False, jit_compile=is_compiled)(*args)
     except (tf.errors.OpError, TypeError, ValueError):

@@ -113,13 +113,9 @@ def _idle_writes(graph: Graph, loop: Node) -> list[int]:
         write = result.node
         if write.op != "TensorListSetItem" or write.inputs[0] is not items or write.attrs.get(RESIZES):
             continue
-        is_only_handed_on = not body.consumers[result] and body.outputs.count(result) == 1
-        if (
-            not is_only_handed_on
-            or graph.consumers[final]
-            or final in graph.outputs
-            or cond.consumers[tested]
-        ):
+        is_read_in_trip = body.consumers[result] or body.outputs.count(result) > 1
+        is_read_later = graph.consumers[final] or final in graph.outputs or cond.consumers[tested]
+        if is_read_in_trip or is_read_later:
             continue
         index, reads = write.inputs[1], [node for node in body.consumers[items] if node is not write]
         reads_one_item = all(node.op == "TensorListGetItem" and node.inputs[1] is index for node in reads)
