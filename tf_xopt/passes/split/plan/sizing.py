@@ -77,12 +77,14 @@ class Sizer:
     def tilings(self, room: float, is_complete: bool = True) -> list[Tiling]:
         """The best tiling whose trip fits, if any does. If `is_complete`, all that are as small follow."""
         model, ceiling = self._model, min(self._ceiling_in(room), room)
+        # On a GPU, planning the trips of long tiles in too little room triples a network's planning time.
+        keeps_long_tile = self._plan_trip and not self._backend.fuses_reductions
         for _ in range(_MOST_SHRINKS):
             tiling = model.best(ceiling)
             tile = model.evened(tiling.tile)
             if tiling.is_nested or tile <= self._body.least_tile or self._trip_price(tile).peak <= room:
                 break
-            if self._plan_trip and self._trip_price(self._body.least_tile).peak > room:
+            if keeps_long_tile and self._trip_price(self._body.least_tile).peak > room:
                 tiling = tiling._replace(is_nested=True)  # no tile is small enough, so it need not shrink
                 break
             ceiling = 0.95 * model.largest_bytes(tile) * room / max(1, self._trip_price(tile).peak)
