@@ -20,7 +20,7 @@ class Program:
 class Workload:
     build: Callable[..., Program]
     limit: int = 256 * MB
-    tolerance: float = 1e-4
+    tolerance: float | None = 1e-4  # None where a call changes state, so that no two calls agree
     stock_jit: bool = True  # False where stock XLA cannot compile the program
 
 
