@@ -20,7 +20,7 @@ setup(
     ],
     extras_require={
         "test": ["pytest", "pytest-xdist", "hypothesis"],
-        "benchmark": ["matplotlib", "pykeops", "scikit-learn"],
+        "benchmark": ["matplotlib", "pykeops", "scikit-learn", "faiss-cpu", "torch==2.13.0"],
         "lint": ["ruff", "mypy", "import-linter", "types-protobuf"],
     },
     entry_points={"console_scripts": ["xopt = tf_xopt.cli.main:main"]},

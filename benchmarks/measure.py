@@ -4,14 +4,12 @@ import json
 import statistics
 import sys
 
-import numpy as np
 import tensorflow as tf
 
 import tf_xopt
-from benchmarks.models import WORKLOADS
-from benchmarks.peers import PEERS
-from benchmarks.publish import POOLED
 from benchmarks.resident import watch
+from benchmarks.rivals import OURS, STOCK, UNMERGED, not_installed, rival
+from benchmarks.speed import WORKLOADS
 from benchmarks.sweeps import SWEEPS
 from tf_xopt.runtime.devices import host_bytes
 
@@ -24,11 +22,12 @@ def measure_calls(call, least_seconds=3):
     """After the first, it makes three calls and a second's worth, unless fewer take `least_seconds`."""
     try:
         first_seconds, _ = watch(call)
-    except (ImportError, tf_xopt.MemoryLimitError) as error:
-        return {"skipped": type(error).__name__}
-    later = []
-    while sum(each for each, _ in later) < (least_seconds if len(later) < 3 else 1) and len(later) < 300:
+    except tf_xopt.MemoryLimitError:
+        return {"skipped": "refused"}
+    later, spent = [], 0
+    while spent < least_seconds and (len(later) < 3 or spent < 1) and len(later) < 300:
         later.append(watch(call))
+        spent += later[-1][0]
     return {
         "seconds": statistics.median(seconds for seconds, _ in later),
         "first_seconds": first_seconds,
@@ -36,38 +35,35 @@ def measure_calls(call, least_seconds=3):
     }
 
 
-def measure(name, engine, size=None, limit=None, autotune=False):
+def measure(name, engine, size=None, limit=None, autotune=False, least_seconds=3):
     """An empty result if the engine does not apply, or would not fit."""
     load_compiler()
     case = SWEEPS[name] if size else WORKLOADS[name]
     program = case.build(size) if size else case.build()
-    arguments, is_compiled = program.args, getattr(case, "stock_jit", True)
-    if engine in ("tf_xopt", "unmerged"):
-        disabled = ["merge-loops"] * (engine == "unmerged")
-        function = tf_xopt.function(
-            program.fn,
-            memory_limit=limit or case.limit,
-            disable_passes=disabled,
-            autotune=autotune,
-            strict=True,
-        )
-    elif engine == "by hand":
-        function = program.by_hand and tf.function(program.by_hand, jit_compile=True)
-    elif engine == POOLED:
-        function = tf.function(program.fn, jit_compile=is_compiled)
-    elif engine in ("stock XLA", "TensorFlow"):
-        function = tf.function(program.fn, jit_compile=engine == "stock XLA")
-        unchanged = tf_xopt.function(program.fn, disable_passes="all")
-        is_too_large = size and unchanged.explain(*arguments).peak_bytes_before > host_bytes() / 2
-        function = None if is_too_large or (engine == "stock XLA" and not is_compiled) else function
-    else:
-        function, arguments = PEERS[name][engine], tf.nest.map_structure(np.asarray, arguments)
-    if function is None:
-        return {}
-    result = measure_calls(lambda: function(*arguments))
-    if engine == "tf_xopt" and "seconds" in result:
-        result["predicted_bytes"] = function.explain(*arguments).peak_bytes_after
+    if engine not in (OURS, UNMERGED):
+        if size and engine == STOCK and is_too_large(program):
+            return {}
+        try:
+            call = rival(name, engine, program)
+        except ModuleNotFoundError as error:
+            return not_installed(error)
+        return measure_calls(call, least_seconds) if call else {}
+    function = tf_xopt.function(
+        program.fn,
+        memory_limit=limit or case.limit,
+        disable_passes=["merge-loops"] * (engine == UNMERGED),
+        autotune=autotune,
+        strict=True,
+    )
+    result = measure_calls(lambda: function(*program.args), least_seconds)
+    if engine == OURS and "seconds" in result:
+        result["predicted_bytes"] = function.explain(*program.args).peak_bytes_after
     return result
+
+
+def is_too_large(program):
+    unchanged = tf_xopt.function(program.fn, disable_passes="all")
+    return unchanged.explain(*program.args).peak_bytes_before > host_bytes() / 2
 
 
 if __name__ == "__main__":

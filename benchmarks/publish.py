@@ -1,54 +1,32 @@
 """Writes the recorded results into the manual, as tables and plots."""
 
-import json
 import re
-from collections import defaultdict
-from pathlib import Path
 
+from benchmarks import speed_tables
+from benchmarks.large import LARGE
+from benchmarks.markdown import machines, megabytes, table
+from benchmarks.records import RESULTS, ROOT, by_name, load
 from benchmarks.sweeps import SWEEPS
 
-RESULTS = Path(__file__).with_name("results")
-DOCS = Path(__file__).parents[1] / "docs"
-POOLED = "stock with oneDNN"
-ENGINES = ("tf_xopt", "by hand", "stock XLA", POOLED, "TensorFlow")
+DOCS = ROOT / "docs"
 
 
-def load(suite):
-    path = RESULTS / f"{suite}.json"
-    return json.loads(path.read_text()) if path.exists() else []
+def machines_table():
+    suites = "memory", "sweeps", "curves", "planning"
+    return table(["Suite", "Measured on"], [[f"`{suite}`", machines(load(suite))] for suite in suites])
 
 
-def by_name(suite):
-    groups = defaultdict(list)
-    for record in load(suite):
-        groups[record["case"]["name"]].append(record)
-    return groups
+def large_table():
+    def row(r):
+        case = LARGE[r["case"]["name"]]
+        figures = ["", r.get("skipped")]
+        if "seconds" in r:
+            measured = f"{r['seconds']:.0f} s, {megabytes(r['bytes'])} MB"
+            figures = [f"{r['bytes_as_written'] / 1e9:.0f} GB", measured]
+        return [case.title, f"{megabytes(case.limit)} MB", *figures, r["machine"]]
 
-
-def table(header, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def megabytes(size):
-    return f"{size / 1e6:.0f}" if size >= 9.5e6 else f"{size / 1e6:.1f}"
-
-
-def speed_table():
-    def cell(record):
-        if "seconds" not in record:
-            return ""
-        milliseconds = float(f"{1e3 * record['seconds']:.3g}")
-        memory = "" if record["case"]["engine"] == POOLED else f", {megabytes(record['bytes'])} MB"
-        return f"{milliseconds:,g} ms{memory}"
-
-    rows = []
-    for name, records in by_name("speed").items():
-        found = {record["case"]["engine"]: record for record in records}
-        peers = [f"{engine} {cell(record)}" for engine, record in found.items() if engine not in ENGINES]
-        stock = found["stock XLA"] if "seconds" in found["stock XLA"] else found["TensorFlow"]
-        firsts = " / ".join(f"{record['first_seconds']:.1f}" for record in (found["tf_xopt"], stock))
-        rows.append([f"`{name}`", *(cell(found[engine]) for engine in ENGINES), "; ".join(peers), firsts])
-    return table(["Workload", *ENGINES, "Other libraries", "First call, s: ours / stock"], rows)
+    header = ["Program", "Limit", "Predicted as written", "Measured, on the plain allocator", "Machine"]
+    return table(header, map(row, load("large")))
 
 
 def memory_table():
@@ -136,18 +114,28 @@ def plot_curves():
 
 
 def update_manual():
-    """Each table replaces what stands between its markers."""
+    """Each table replaces what stands between its markers. One that lacks records is left as it is."""
     texts = {
-        "speed": speed_table(),
+        "machines": machines_table(),
         "memory": memory_table(),
         "planning": planning_table(),
         "curves": curves_table(),
         "tuning": tuning_text(),
     }
-    for name, text in texts.items():
-        for page in DOCS.glob("*.md"):
-            marked = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
-            page.write_text(re.sub(marked, rf"\g<1>{text}\n\2", page.read_text(), flags=re.DOTALL))
+    if missing := speed_tables.unrecorded():
+        print(f"The speed tables are left as they are, until these have run: {' '.join(missing)}")
+    else:
+        texts |= speed_tables.texts()
+    if missing := [name for name in LARGE if name not in by_name("large")]:
+        print(f"The table of large cases is left as it is, until these have run: {' '.join(missing)}")
+    else:
+        texts["large"] = large_table()
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+        old = new = page.read_text()
+        for name, text in texts.items():
+            new = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\2", new, flags=re.DOTALL)
+        if new != old:
+            page.write_text(new)
     if load("sweeps"):
         plot_sweeps()
     if load("curves"):
