@@ -188,6 +188,13 @@ class Builder(NodeBuilder):
         begin = [start if a == axis else 0 for a in range(x.rank)]
         return self.slice(x, begin, with_dim(x.shape, axis, size))
 
+    def pad(self, x: Value, margins: Sequence[tuple[int, int]], filler: Value | None = None) -> Value:
+        shape = tuple(number(n) + sum(m) if any(m) else n for n, m in zip(x.shape, margins))
+        if shape == x.shape:
+            return x
+        inputs = [x, self.literal(Literal(np.array(margins, np.int64))), *filter(None, [filler])]
+        return self._shaped("PadV2" if filler else "Pad", inputs, shape)
+
     def gather(self, x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
         shape = (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
         return self._shaped("GatherV2", [x, indices, self.ints(axis)], shape, batch_dims=batch_dims)

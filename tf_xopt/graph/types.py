@@ -65,6 +65,13 @@ class DType(str):
         """The largest finite value."""
         return float(tf.as_dtype(str(self)).max)
 
+    @property
+    def largest_count(self) -> int:
+        """Up to this, it holds every whole number."""
+        if self.is_inexact:
+            return 2 ** _SIGNIFICANT_BITS[self]
+        return 1 if self == BOOL else int(np.iinfo(self.numpy).max)
+
     def can_index(self, extent: Size) -> bool:
         """Whether this integer type holds every position on an axis of that length."""
         return planned(extent) - 1 <= np.iinfo(self.numpy).max
@@ -75,6 +82,9 @@ FLOAT32, FLOAT64, RESOURCE, VARIANT = map(DType, ("float32", "float64", "resourc
 UNKNOWN = DType("unknown")
 # The bytes in an optional, in which the executor's branches hand their intermediates to their gradients.
 OPTIONAL = DType("optional")
+_SIGNIFICANT_BITS = {
+    "bfloat16": 8, "float16": 11, "float32": 24, "complex64": 24, "float64": 53, "complex128": 53,
+}  # fmt: skip
 _PLAIN = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -50,8 +50,19 @@ PIPELINE = (
     ),
     Pass("sparse", "Gives [sparse lookups](sparse.md) a fixed size"),
     Pass(
+        "algebra",
+        "Computes only the entries that slices and gathers take, skips products with padding, and with "
+        "`reorder` factors sums, multiplies them out and shares sub-chains",
+        reads_limit=True,
+    ),
+    Pass(
         "reorder",
         "Contracts each network of products, sums and diagonals in its cheapest order",
+        reads_limit=True,
+    ),
+    Pass(
+        "symmetry",
+        "Computes one triangle of a symmetric product",
         reads_limit=True,
     ),
     Pass(
@@ -70,7 +81,10 @@ PIPELINE = (
         "split",
         "Computes large tensors a tile at a time",
         reads_limit=True,
-        switches={"merge-loops": "Lets results that need the same large tensor share a loop"},
+        switches={
+            "merge-loops": "Lets results that need the same large tensor share a loop",
+            "skip-masked": "Leaves out the blocks that a mask, a band or a piece of zeros blanks",
+        },
     ),
     Pass(
         "schedule", "Holds ops in an order that keeps memory low, if the limit needs that", reads_limit=True

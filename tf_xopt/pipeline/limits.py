@@ -14,7 +14,7 @@ from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.split.plan.large_search import MANY_NODES
 from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.smallest_limit import Need, smallest_limit
-from tf_xopt.pipeline.runs import FOR_ONE_LIMIT, Run, run_passes
+from tf_xopt.pipeline.runs import Run, run_for_limit
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report.refusal import describe_excess
 from tf_xopt.report.trade_offs import Cost, TradeOffs
@@ -67,7 +67,7 @@ def _run_for_few_trips(start: Run, context: Context, smallest: int | None) -> Ru
     if not (loop := next((node for node in loops if not trip_bound(node)), None)):
         return None
     hopeful = replace(start, backend=replace(start.backend, open_trips=_FEW_TRIPS))
-    run = run_passes(hopeful, FOR_ONE_LIMIT, context)
+    run = run_for_limit(hopeful, context)
     run.notes.append(("limit", Note(Entry.WARNING, describe_trips(loop, _FEW_TRIPS, smallest), loop.origin)))
     return run if run.fits(context.limit) else None
 
@@ -76,7 +76,7 @@ def _roomier_run(start: Run, context: Context, smallest: int) -> Run | None:
     """Where the search missed a limit far above the smallest, whose own plan would be very slow."""
     limit = context.limit
     while (limit := limit / _BETWEEN) > smallest:
-        run = run_passes(start, FOR_ONE_LIMIT, replace(context, limit=limit))
+        run = run_for_limit(start, replace(context, limit=limit))
         if run.fits(context.limit):
             return run
     return None
@@ -88,7 +88,7 @@ def _smallest_run(start: Run, context: Context) -> tuple[int, Run] | None:
 
     def plan_for(limit: int) -> Need:
         nonlocal leanest
-        run = run_passes(start, FOR_ONE_LIMIT, replace(context, limit=limit, tuner=None, is_probe=True))
+        run = run_for_limit(start, replace(context, limit=limit, tuner=None, is_probe=True))
         if not run.is_cut_short and (leanest is None or run.needed < leanest.needed):
             leanest = run
         next_limit = run.plan.price.next_budget / run.backend.usable(1) if run.plan else 0
@@ -113,7 +113,7 @@ def trade_offs_of(start: Run, run: Run, context: Context) -> TradeOffs | None:
 
     def cost_within(limit: int) -> Cost | None:
         with without_collection():
-            other = run_passes(start, FOR_ONE_LIMIT, replace(context, limit=limit, tuner=None))
+            other = run_for_limit(start, replace(context, limit=limit, tuner=None))
             return other.cost() if other.fits(limit) else None
 
     written = Run({"input": graph}, [], context.backend)

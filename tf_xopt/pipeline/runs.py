@@ -26,6 +26,7 @@ ROLLED_BACK = "failed and was rolled back"
 NAMED = "named"  # the stage from which on the sizes that depend on data are extents
 FOR_ANY_LIMIT = tuple(itertools.takewhile(lambda each: not each.reads_limit, PIPELINE))
 FOR_ONE_LIMIT = PIPELINE[len(FOR_ANY_LIMIT) :]
+_FOR_TIME = ("symmetry", "algebra")
 
 
 @dataclass
@@ -113,6 +114,18 @@ def run_passes(start: Run, passes: Sequence[Pass], context: Context) -> Run:
         run.stages[f"{name}-again" if name in run.stages else name] = stage
         run.notes += [(name, note) for note in own.notes]
     return run
+
+
+def run_for_limit(start: Run, context: Context) -> Run:
+    """The passes that read the limit. A rewrite that saves time is given up if no plan fits with it."""
+    first = run = run_passes(start, FOR_ONE_LIMIT, context)
+    notes = []
+    for name in _FOR_TIME:
+        if name in run.changed_by() and not run.fits(context.limit):
+            context = replace(context, enabled=context.enabled - {name})
+            run = run_passes(start, FOR_ONE_LIMIT, context)
+            notes.append((name, Note(Entry.LEFT_ALONE, "no plan with its rewrites fits the limit")))
+    return replace(run, notes=run.notes + notes) if notes and run.fits(context.limit) else first
 
 
 def _is_due(name: str, run: Run, context: Context) -> bool:

@@ -19,7 +19,14 @@ from tf_xopt.passes.data_sizes.bounds import has_selections, is_bounded, largest
 from tf_xopt.passes.data_sizes.naming import named
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.pipeline.limits import within_limit
-from tf_xopt.pipeline.runs import FOR_ANY_LIMIT, FOR_ONE_LIMIT, NAMED, ROLLED_BACK, Run, run_passes
+from tf_xopt.pipeline.runs import (
+    FOR_ANY_LIMIT,
+    NAMED,
+    ROLLED_BACK,
+    Run,
+    run_for_limit,
+    run_passes,
+)
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report.unknown_sizes import describe_bounds, unknown_sizes
 from tf_xopt.sizes import rounded_up
@@ -47,7 +54,7 @@ class Partial(NamedTuple):
 
 def judged(start: Run, context: Context, default_limit: float) -> Verdict:
     """`start` has been through the passes that serve for any limit."""
-    plain, options = run_passes(start, FOR_ONE_LIMIT, context), context.options
+    plain, options = run_for_limit(start, context), context.options
     # The executor stores true sizes, so without a limit of the user's a bound is no reason to slow it down.
     is_wanted = plain.backend.is_compiled or options.memory_limit or options.tensor_size_threshold
     if is_wanted and has_selections(start.graph) and not unknown_sizes(plain.planned).from_inputs:
@@ -157,7 +164,7 @@ def _with_names(start: Run, context: Context, is_padded: bool, most_selected: fl
 
 
 def _attempt(start: Run, context: Context) -> Run:
-    run = run_passes(start, FOR_ONE_LIMIT, context)
+    run = run_for_limit(start, context)
     if failures := [note.message for _, note in run.notes if ROLLED_BACK in note.message]:
         raise RuntimeError(failures[0])  # what is left may hold sizes that nothing computes
     return run

@@ -55,6 +55,12 @@ def slice_ranges(node: Node) -> tuple[list[range], list[int | None]] | None:
     return ranges, sources
 
 
+def gradient_ranges(gradient: Node) -> tuple[list[range], list[int | None]] | None:
+    """The same for the slice that a StridedSliceGrad belongs to."""
+    operands, types = [gradient.output, *gradient.inputs[1:4]], [gradient.inputs[4].type]
+    return slice_ranges(Node("StridedSlice", operands, gradient.attrs, types, is_pure=True))
+
+
 def whole(length: Size) -> range:
     """An axis of unknown length is only ever taken whole, and `lengths` gives that length back."""
     return range(planned(length))
@@ -110,11 +116,7 @@ def is_whole_slice(gradient: Node) -> bool:
 
 @describes("StridedSliceGrad", "any axis that the slice keeps, unless it skips backwards")
 def _slice_gradient(node: Node) -> Rule | None:
-    gradient = node.inputs[4]
-    forward = Node(
-        "StridedSlice", [node.output, *node.inputs[1:4]], node.attrs, [gradient.type], is_pure=True
-    )
-    selection = slice_ranges(forward)
+    selection = gradient_ranges(node)
     if selection is None:
         return None
     ranges, sources = selection

@@ -39,10 +39,11 @@ class _Plan:
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    return everywhere(graph, context, _reorder)
+    return everywhere(graph, context, reordered)
 
 
-def _reorder(graph: Graph, context: Context) -> Graph:
+def reordered(graph: Graph, context: Context) -> Graph:
+    """One graph, and none that is nested in it."""
     planner = _Planner(graph, context)
     for _ in range(2):  # opening one shared result can make it worth opening the one before
         if not sum(planner.try_opening(node) for node in graph.nodes):

@@ -14,6 +14,7 @@ must not happen to what the program multiplies and sums in full precision.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tf_xopt.graph.ir import Node, post_order
@@ -63,8 +64,12 @@ class Evaluation:
 
 def best_evaluation(network: Network, flops_as_written: int, context: Context) -> Evaluation:
     evaluation = _cheapest(network, flops_as_written, context)
+    return replace(evaluation, avoids_tf32=avoids_tf32(network, context))
+
+
+def avoids_tf32(network: Network, context: Context) -> bool:
     has_tf32 = context.backend.profile.has_tf32 and network.root.output.dtype in _WIDER
-    return replace(evaluation, avoids_tf32=has_tf32 and _has_full_precision(network))
+    return has_tf32 and _has_full_precision(network)
 
 
 def _has_full_precision(network: Network) -> bool:
@@ -131,20 +136,29 @@ def _guarded(network: Network, evaluation: Evaluation, context: Context) -> Eval
     order, dtype = evaluation.searched, evaluation.dtype
     sizes = [size_of(term, network.sizes) for term in order.terms]
     given = [size_of(evaluation.written.terms[number], network.sizes) for number in evaluation.operands]
-    most_bytes = min(_MOST_SHARE_OF_LIMIT * context.limit, context.backend.profile.worth_splitting)
-    if dtype in _WIDER and max(order.largest, *given, *sizes) <= min(
-        _SMALL_SIZE, most_bytes / 2 / dtype.size
-    ):
+    most = min(_SMALL_SIZE, _most_copied_bytes(context) / 2 / dtype.size)
+    if dtype in _WIDER and max(order.largest, *given, *sizes) <= most:
         return replace(evaluation, dtype=_WIDER[dtype], guard_flops=sum(given) + sizes[-1])
-    scaled: set[int] = set()
-    for a, b in order.pairs:
-        flops = 2 * size_of(order.terms[a] | order.terms[b], network.sizes)
-        most = min(max(_SMALL_SIZE, flops // _LEAST_FLOPS_PER_SCALED_ELEMENT), most_bytes / dtype.size)
-        scaled.update(number for number in (a, b) if sizes[number] <= most)
+    scaled = terms_to_scale(order, network.sizes, dtype, context)
     flops = sum(_SCALING_FLOPS + _SCALING_FLOPS_PER_ELEMENT * sizes[number] for number in scaled)
     flops += 2 * sum(
         sizes[number]
         for number, pair in enumerate(order.pairs, len(given))
         if number not in scaled and not scaled.isdisjoint(pair)
     )
-    return replace(evaluation, scaled=frozenset(scaled), guard_flops=flops)
+    return replace(evaluation, scaled=scaled, guard_flops=flops)
+
+
+def terms_to_scale(order: Order, sizes: Sequence[int], dtype: DType, context: Context) -> frozenset[int]:
+    """The operands that are small, or small beside their product's arithmetic."""
+    scaled: set[int] = set()
+    for a, b in order.pairs:
+        flops = 2 * size_of(order.terms[a] | order.terms[b], sizes)
+        most = max(_SMALL_SIZE, flops // _LEAST_FLOPS_PER_SCALED_ELEMENT)
+        most_elements = min(most, _most_copied_bytes(context) / dtype.size)
+        scaled.update(number for number in (a, b) if size_of(order.terms[number], sizes) <= most_elements)
+    return frozenset(scaled)
+
+
+def _most_copied_bytes(context: Context) -> float:
+    return min(_MOST_SHARE_OF_LIMIT * context.limit, context.backend.profile.worth_splitting)

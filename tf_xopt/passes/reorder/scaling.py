@@ -37,6 +37,10 @@ def _format(dtype: DType) -> _Format:
     return _Format(FLOAT32, INT32, 23, 127) if is_single else _Format(FLOAT64, INT64, 52, 1023)
 
 
+def exponent_type(dtype: DType) -> DType:
+    return _format(dtype).integer
+
+
 def near_one(builder: Builder, x: Scaled) -> Scaled:
     """The same tensor, with the exponent that brings its nonzero entries nearest to [1/size, 1].
 

@@ -13,7 +13,7 @@ from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.rules.elementwise import BROADCASTING, IDENTITIES, UNARY
 from tf_xopt.rules.layout import RESHAPES
-from tf_xopt.rules.rule import Label, Labels
+from tf_xopt.rules.rule import Label, Labels, index_type
 from tf_xopt.rules.slicing import is_whole_slice, lengths, slice_ranges, take_ranges
 
 Identity = Callable[[Builder, Node, list[Value]], Replacement]
@@ -106,6 +106,19 @@ def _transpose(builder: Builder, node: Node, inputs: list[Value]) -> Replacement
     return builder.broadcast(builder.map("Conj", moved) if conjugated else moved, node.output.shape)
 
 
+@_for("MatMul", "BatchMatMulV2")
+def _product_of_transposes(builder: Builder, node: Node, inputs: list[Value]) -> Replacement:
+    """The product takes a transpose in, as XLA and Grappler have it do. No plan then stores or tiles one."""
+    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    operands, attrs = list(inputs), dict(node.attrs)
+    for position, (x, flag) in enumerate(zip(inputs, flags)):
+        source = _operands_of(x, "Transpose")
+        is_of_matrices = source and source[1].ints() == [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+        if is_of_matrices and (node.op == "MatMul" or not x.dtype.is_complex):
+            operands[position], attrs[flag] = source[0], not attrs[flag]
+    return None if operands == inputs else builder.add(node.op, operands, [node.output.type], **attrs)
+
+
 @_for("BroadcastTo", "Fill", "Tile", "ZerosLike", "OnesLike")
 def _broadcast(builder: Builder, node: Node, inputs: list[Value]) -> Replacement:
     """Fill, and Tile of axes of size 1, are broadcasts; two broadcasts are one."""
@@ -142,6 +155,20 @@ def _reduction(builder: Builder, node: Node, inputs: list[Value]) -> Replacement
     """Reducing axes of size 1 is a reshape."""
     is_idle = all(inputs[0].shape[axis] == 1 for axis in reduced_axes(node))
     return _reshaped(builder, inputs[0], node.output.shape) if is_idle else None
+
+
+@_for("Cumsum")
+def _count(builder: Builder, node: Node, inputs: list[Value]) -> Replacement:
+    """A running sum of ones counts positions. Keras makes its causal mask so."""
+    result, [axis] = node.output, reduced_axes(node)
+    length = result.shape[axis]
+    if not (_is_all(inputs[0], 1) and isinstance(length, int) and length <= result.dtype.largest_count):
+        return None
+    counts = builder.iota(length, index_type(length))
+    if node.attrs["reverse"]:
+        counts = builder.map("Sub", length - 1, counts)
+    counts = builder.cast(builder.plus(counts, int(not node.attrs["exclusive"])), result.dtype)
+    return builder.broadcast(builder.along(counts, axis, result.rank), result.shape)
 
 
 @_for("AddN", "ConcatV2")

@@ -10,9 +10,12 @@ from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.context import Context, Note, everywhere
 from tf_xopt.passes.same_bits.marking import without_idle_tags
 from tf_xopt.passes.same_bits.meetings import is_marked
+from tf_xopt.passes.same_bits.verifier import broken_tags
 from tf_xopt.passes.split import notes, tuning, verify
 from tf_xopt.passes.split.emit import Emitter
 from tf_xopt.passes.split.emit.keeping import with_barriers
+from tf_xopt.passes.split.emit.skipping import Skipper
+from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.planner import Planner
 from tf_xopt.passes.split.prepare.stored_values import with_aliases_to_tile
 
@@ -34,10 +37,7 @@ def run(graph: Graph, context: Context) -> Graph:
         tuned, tuning_notes = tuning.tuned(plan, planner, context)
         plan = tuned if tuned.fits else plan
     for replans in range(_MOST_REPLANS + 1):
-        # The same-bits verifier tells two computations apart by their nodes, so they must not share any.
-        emitter = Emitter(planner.tile_ceiling, shares_bodies=not is_marked(plan.graph))
-        emitted = emitter.graph(plan)
-        result = with_barriers(emitted, plan, context)
+        emitter, emitted, result = _emitted(plan, planner, context, budget)
         is_last = not plan.fits or context.is_probe or replans == _MOST_REPLANS
         if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
             break
@@ -54,6 +54,27 @@ def run(graph: Graph, context: Context) -> Graph:
     verify.note_unmeasured_ops(result, context)
     context.notes += emitter.notes
     return result
+
+
+def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> tuple[Emitter, Graph, Graph]:
+    """The graph, without and with its barriers. Blank blocks are left out if it then keeps its promises."""
+
+    def build(skipper: Skipper | None) -> tuple[Emitter, Graph, Graph]:
+        # The same-bits verifier tells two computations apart by their nodes, so they must not share any.
+        emitter = Emitter(planner.tile_ceiling, not is_marked(plan.graph), skipper)
+        emitted = emitter.graph(plan)
+        return emitter, emitted, with_barriers(emitted, plan, context)
+
+    is_wanted = "skip-masked" in context.enabled and plan.fits and not context.is_probe
+    skipper = Skipper.for_graph(plan.graph, context) if is_wanted else None
+    built = build(skipper)
+    if (
+        skipper
+        and skipper.notes
+        and (broken_tags(built[2]) or verify.final_peak(built[2], context, budget) > budget)
+    ):
+        return build(None)
+    return built
 
 
 def _before_planning(graph: Graph, context: Context) -> Graph:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from tf_xopt.cost.timing import fused_values
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, values_of
-from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.passes.split.prepare.draws import draw_notes
 from tf_xopt.passes.split.prepare.user_loops import loop_notes
 from tf_xopt.proto import report_pb2

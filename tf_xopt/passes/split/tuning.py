@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tf_xopt.cost.heap import peak_bytes
+from tf_xopt.cost.timing import fused_values
 from tf_xopt.graph.extents import Size, has_extents, number, numbers
 from tf_xopt.graph.ir import Graph
 from tf_xopt.graph.rewriter import Rewriter
@@ -18,7 +19,7 @@ from tf_xopt.passes.split.emit.keeping import with_barriers
 from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Step
 from tf_xopt.passes.split.plan.planner import Effort, Planner
 from tf_xopt.passes.split.plan.pricing import priced
-from tf_xopt.passes.split.plan.timing import LoopModel, fused_values
+from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.proto.tuning_pb2 import Measurement
 from tf_xopt.rules import Kind, rule_for

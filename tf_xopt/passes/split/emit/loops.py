@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from tf_xopt.backends import Backend
 from tf_xopt.backends.backend import Collector, Tiled
@@ -21,8 +22,17 @@ from tf_xopt.passes.split.plan.plan import Division, Loop
 from tf_xopt.passes.split.tasks import Task
 
 
+class Phase(NamedTuple):
+    trips: Size
+    condition: Graph
+    body: Graph
+
+
 class WhileLoop:
-    """Adds what comes before the loop. `finish` adds the loop, given its `condition` and its `body`."""
+    """Adds what comes before the loop. `finish` adds the loop, given its `condition` and its `body`.
+
+    A loop in phases is several While ops, each of which goes on from the state that the last one left.
+    """
 
     def __init__(
         self,
@@ -45,18 +55,20 @@ class WhileLoop:
         state = [v for c, first in zip(self._collectors, firsts) for v in c.start(rewriter, origin, first)]
         self._operands = [rewriter.ints(0), *state, rewriter.plus(origin, division.remainder), *stored]
 
-    def finish(self, condition: Graph, body: Graph) -> Node:
-        rewriter, operands = self._rewriter, self._operands
-        node = rewriter.add(
-            "StatelessWhile",
-            operands,
-            [value.type for value in operands],
-            cond=condition,
-            body=body,
-            output_shapes=tuple(ShapeAttr.of(value.shape) for value in operands),
-            parallel_iterations=1,
-        )
-        node.trips = planned(self._division.trips)
+    def finish(self, phases: Sequence[Phase]) -> Node:
+        rewriter, operands, changing = self._rewriter, self._operands, 1 + sum(self._widths)
+        for trips, condition, body in phases:
+            node = rewriter.add(
+                "StatelessWhile",
+                operands,
+                [value.type for value in operands],
+                cond=condition,
+                body=body,
+                output_shapes=tuple(ShapeAttr.of(value.shape) for value in operands),
+                parallel_iterations=1,
+            )
+            node.trips = planned(trips)
+            operands = [*node.outputs[:changing], *operands[changing:]]
         states = zip(self._collectors, self._grouped(node.outputs[1:]))
         results = [value for collector, state in states for value in collector.finish(rewriter, state)]
         rewriter.values.update(zip((v for result in self._loop.body.results for v in result.values), results))
@@ -76,11 +88,9 @@ class WhileLoop:
         ]
         return builder.finish("tile", [builder.plus(counter, 1), *state, first_unit, *stored])
 
-    def condition(self) -> Graph:
+    def condition(self, end: Size) -> Graph:
         builder = self._inner_builder()
-        return builder.finish(
-            "more_tiles", [builder.map("Less", builder.parameters[0], self._division.trips)]
-        )
+        return builder.finish("more_tiles", [builder.map("Less", builder.parameters[0], end)])
 
     def _inner_builder(self) -> Builder:
         """With a parameter for each part of the state."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from tf_xopt.cost.schedulers import written_order
+from tf_xopt.cost.timing import fused_values
 from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.passes.same_bits.meetings import Meeting, is_meeting, meetings_in, tags_of
 from tf_xopt.passes.split.plan.plan import Loop, Plan, Step, values_of
 from tf_xopt.passes.split.plan.pricing import Pricer, step_seconds
-from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.elementwise import ONCE
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tf_xopt.cost.timing import fused_values
 from tf_xopt.passes.split.plan.checkpoints import with_checkpoints
 from tf_xopt.passes.split.plan.dataflow import Dataflow
 from tf_xopt.passes.split.plan.grouping import rough_seconds
@@ -14,7 +15,6 @@ from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Step, nested_pla
 from tf_xopt.passes.split.plan.pricing import Pricer, priced, seconds, step_seconds
 from tf_xopt.passes.split.plan.recipes import Choice
 from tf_xopt.passes.split.plan.sizing import Sizer
-from tf_xopt.passes.split.plan.timing import fused_values
 
 if TYPE_CHECKING:
     from tf_xopt.passes.split.plan.planner import Planner

@@ -13,12 +13,12 @@ from tf_xopt.backends import Backend
 from tf_xopt.cost import holding
 from tf_xopt.cost.heap import Footprint, Heap, Simulation, heap_of
 from tf_xopt.cost.schedulers import WRITTEN, written_order
+from tf_xopt.cost.timing import fused_values, seconds_when_whole
 from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.trip_counts import expected_trips
 from tf_xopt.passes.split.plan.plan import Loop, Plan, Price, Role, Step, nested_plans
 from tf_xopt.passes.split.plan.sketch import PlanSketch, Sketch, TripSketch
-from tf_xopt.passes.split.plan.timing import fused_values, seconds_when_whole
 from tf_xopt.passes.split.tasks import Body
 
 _NEVER_ENOUGH = 0  # a budget with which the leanest order is always looked for

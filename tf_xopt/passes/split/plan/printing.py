@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from tf_xopt.cost.timing import fused_values
 from tf_xopt.graph.extents import Size
 from tf_xopt.graph.ir import INTERNAL, Node, Value
 from tf_xopt.passes.split.plan.plan import Loop, Plan
 from tf_xopt.passes.split.plan.pricing import seconds
-from tf_xopt.passes.split.plan.timing import fused_values
 from tf_xopt.passes.split.tasks import Request
 from tf_xopt.rules import traits
 from tf_xopt.rules.elementwise import ONCE

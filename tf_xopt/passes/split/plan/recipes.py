@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import heap_of
+from tf_xopt.cost.timing import fused_values, seconds_when_whole
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.split.plan.group import Group
 from tf_xopt.passes.split.plan.grouping import Grouper, Grouping, smallest_form
 from tf_xopt.passes.split.plan.plan import partial_bytes
-from tf_xopt.passes.split.plan.timing import LoopModel, fused_values, seconds_when_whole
+from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.passes.split.prepare.comparisons import Pins
 from tf_xopt.passes.split.prepare.stored_values import FOR_TILES
 from tf_xopt.passes.split.tasks import Body

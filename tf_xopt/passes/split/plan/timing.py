@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost import work
-from tf_xopt.cost.heap import heap_of
+from tf_xopt.cost.timing import without_page_faults
 from tf_xopt.graph.extents import Size, planned
-from tf_xopt.graph.ir import Graph, Node, Value
-from tf_xopt.graph.types import VARIANT
+from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.split.tasks import Body, Request, Task
-from tf_xopt.rules import Kind, rule_for, traits
+from tf_xopt.rules import Kind, traits
 from tf_xopt.rules.contractions import copied_operands
 from tf_xopt.rules.regions import Window
 
@@ -88,36 +85,6 @@ class _Op(NamedTuple):
     written: list[_Amount]
 
 
-def fused_values(graph: Graph, backend: Backend) -> set[Value]:
-    """The values that the back end would not store even if they were whole."""
-    return {value for value in heap_of(graph, backend).views if value.op not in traits.ALIAS}
-
-
-def seconds_when_whole(nodes: Iterable[Node], fused: Collection[Value], backend: Backend) -> float:
-    return sum(
-        work.op_seconds(
-            node,
-            backend,
-            backend.arithmetic_seconds(node),
-            [_moved_bytes(node, value) for value in node.inputs if value not in fused],
-            [_moved_bytes(node, value) for value in node.outputs if value not in fused],
-        )
-        + _seconds_per_tile(node)
-        for node in nodes
-        if not traits.is_free(node)
-    )
-
-
-def _moved_bytes(node: Node, value: Value) -> int:
-    """An op on one item of a list leaves the others where they are."""
-    return 0 if value.dtype == VARIANT and node.op not in traits.COPIES_LIST else value.nbytes
-
-
-def _seconds_per_tile(node: Node) -> float:
-    rule = rule_for(node)
-    return rule.seconds_per_tile if rule else 0
-
-
 class LoopModel:
     """Estimates of time for one body. `fused` is what `fused_values` gives for its graph.
 
@@ -126,7 +93,7 @@ class LoopModel:
     """
 
     def __init__(self, body: Body, fused: Collection[Value], backend: Backend, counts_fused: bool) -> None:
-        self.body, self._backend = body, _without_page_faults(backend)
+        self.body, self._backend = body, without_page_faults(backend)
         self._page_fault_seconds = backend.page_fault_seconds
         self._fused = _fused_in_trip(body, backend) if backend.fuses_reductions else fused
         self._uncounted = self._fused if backend.fuses_reductions and not counts_fused else ()
@@ -288,13 +255,6 @@ class LoopModel:
             if any(backend.staged_operand(t.node) for t in self.body.order if t.node not in self._sinks):
                 tiles = tiles[:1]
         return {least, *(max(least, tile) for tile in tiles if self.body.units >= 4 * tile)}
-
-
-@functools.cache
-def _without_page_faults(backend: Backend) -> Backend:
-    """The back end as it is on every trip but the first."""
-    profile = replace(backend.profile, fresh_byte=backend.profile.fresh_byte - backend.page_fault_seconds)
-    return replace(backend, profile=profile)
 
 
 def _fused_in_trip(body: Body, backend: Backend) -> set[Value]:

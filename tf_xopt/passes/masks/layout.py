@@ -1,0 +1,175 @@
+"""Divides a sheet into bands of rows, and each band into runs of columns that the masks treat alike."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from tf_xopt.graph.ir import Value, post_order
+from tf_xopt.passes.algebra import boxes
+from tf_xopt.passes.algebra.known import SELECTS, Known, in_band
+from tf_xopt.passes.masks.sheets import Sheet, labels_of
+from tf_xopt.rules import rule_for
+
+LEAST_BAND = 64  # rows. A product with fewer is far from its peak
+_MOST_SEAMS = 32
+_MOST_RUNS = 6
+_STEPS_PER_BAND, _LEAST_STEPS = 4, 64  # the ends of a run are looked for at so many columns
+_WORTH_DOUBLING = 0.92  # twice as many bands or phases must leave less than this share of the work
+_MOST_SHARE = 0.85
+
+
+class Run(NamedTuple):
+    columns: range
+    is_blank: bool  # whether a masked value is constant there
+
+
+class Band(NamedTuple):
+    rows: range
+    runs: tuple[Run, ...]
+
+
+Layout = tuple[Band, ...]
+
+
+def worthwhile_counts(share_left: Callable[[int], float], most: int) -> list[int]:
+    """Powers of two from 1, each of which leaves clearly less of the work than the one before."""
+    found, best = [1], share_left(1)
+    for count in (2**power for power in range(1, most.bit_length())):
+        if (share := share_left(count)) < _WORTH_DOUBLING * best:
+            found, best = [*found, count], share
+        elif best <= _MOST_SHARE:
+            break
+    return found
+
+
+def even_cuts(length: int, count: int) -> list[int]:
+    """The ends of so many runs, at round numbers."""
+    grain = min(16, 2 ** max(0, (length // count).bit_length() - 3))
+    return sorted({*(round(i * length / count / grain) * grain for i in range(count)), length})
+
+
+class _Kind(NamedTuple):
+    """What is known on a block: of each masked value, and of each mask."""
+
+    blanks: tuple[float | None, ...]
+    masks: tuple[bool | None, ...]
+
+    @property
+    def is_blank(self) -> bool:
+        return any(number is not None for number in self.blanks)
+
+
+class Divider:
+    def __init__(self, sheet: Sheet, known: Known) -> None:
+        self._sheet, self._known = sheet, known
+        self._blankable = [x for x in sheet.values if known.patterns.get(x)]
+        self._maskings = [x for x in self._blankable if x.op in (*SELECTS, "Mul", "MatrixBandPart")]
+        self._row_seams, self._column_seams = _seams(sheet, known)
+        self._kind = functools.cache(self._kind_of)
+
+    def layouts(self, most_bands: int) -> list[Layout]:
+        """Those worth pricing, the simplest first."""
+        counts = [count for count in self._counts(most_bands)[-2:] if self._share(count) <= _MOST_SHARE]
+        return list(dict.fromkeys(self._layout(count, drops) for drops in (False, True) for count in counts))
+
+    def least_share(self, most_bands: int) -> float:
+        """Of the entries, that any of the layouts leaves to compute."""
+        return self._share(self._counts(most_bands)[-1])
+
+    def _counts(self, most_bands: int) -> list[int]:
+        return worthwhile_counts(self._share, min(most_bands, self._sheet.shape[0] // LEAST_BAND))
+
+    def _share(self, count: int) -> float:
+        bands = self._layout(count, drops_masks=False)
+        area = sum(
+            len(band.rows) * len(run.columns) for band in bands for run in band.runs if not run.is_blank
+        )
+        return area / math.prod(self._sheet.shape)
+
+    def _layout(self, count: int, drops_masks: bool) -> Layout:
+        """With `drops_masks`, the columns that a mask leaves whole are a run of their own."""
+        height, width = self._sheet.shape
+        steps = min(max(count * _STEPS_PER_BAND, _LEAST_STEPS), max(1, width // 2))
+        cuts = _with_seams(even_cuts(width, steps), self._column_seams)
+        bands: list[Band] = []
+        for start, stop in itertools.pairwise(_with_seams(even_cuts(height, count), self._row_seams)):
+            runs = self._runs(range(start, stop), cuts, drops_masks)
+            is_like_last = bands and bands[-1].runs == runs
+            if is_like_last and runs == self._runs(range(bands[-1].rows.start, stop), cuts, drops_masks):
+                start = bands.pop().rows.start
+            bands.append(Band(range(start, stop), runs))
+        return tuple(bands)
+
+    def _runs(self, rows: range, cuts: Sequence[int], drops_masks: bool) -> tuple[Run, ...]:
+        """Columns are halved until all is known of them, or down to the cuts."""
+        runs: list[Run] = []
+        pending, last = [cuts], None
+        while pending:
+            ends = pending.pop()
+            kind = self._kind(rows, range(ends[0], ends[-1]))
+            is_settled = None not in kind.blanks or (kind.masks and None not in kind.masks)
+            if len(ends) > 2 and not is_settled:
+                pending += [ends[len(ends) // 2 :], ends[: len(ends) // 2 + 1]]
+                continue
+            kind = kind if drops_masks else kind._replace(masks=())
+            start = runs.pop().columns.start if kind == last else ends[0]
+            runs.append(Run(range(start, ends[-1]), kind.is_blank))
+            last = kind
+        return tuple(runs) if len(runs) <= _MOST_RUNS else (Run(range(cuts[-1]), False),)
+
+    def _kind_of(self, rows: range, columns: range) -> _Kind:
+        known = self._known
+
+        def box(x: Value) -> boxes.Box:
+            return boxes.with_axes(x, dict(zip(self._sheet.values[x], (rows, columns))))
+
+        def masks(x: Value) -> Iterator[bool | None]:
+            if x.op == "MatrixBandPart":
+                always, ever = in_band(x.node, box(x))
+                yield bool(always) if always == ever else None
+            for operand, part in boxes.operand_parts(x.node, box(x), True) or ():
+                if operand.size > 1 and known.patterns.get(operand) and operand not in self._sheet.values:
+                    number = known.constant(operand, part)
+                    yield None if number is None else bool(number)
+
+        blanks = tuple(known.constant(x, box(x)) for x in self._blankable)
+        return _Kind(blanks, tuple(truth for x in self._maskings for truth in masks(x)))
+
+
+def _with_seams(cuts: list[int], seams: set[int]) -> list[int]:
+    """A cut gives way to a seam that is near it."""
+    near = cuts[1] / 2
+    return sorted({cuts[0], cuts[-1], *seams, *(c for c in cuts if all(abs(c - s) > near for s in seams))})
+
+
+def _seams(sheet: Sheet, known: Known) -> tuple[set[int], set[int]]:
+    """The rows and the columns at which concatenations and paddings join their pieces."""
+
+    def sources(place: tuple[Value, int, int]) -> Iterator[tuple[Value, int, int]]:
+        """From a value, one of its axes, and the position in the sheet at which that starts."""
+        value, axis, offset = place
+        if value not in known.patterns or (value in known.masks and value.contents is not None):
+            return
+        if placed := boxes.placements(value.node):
+            for each in placed:
+                run = each.ranges[axis]
+                seams.update([offset + run.start, offset + run.stop])
+                if axis in each.sources:
+                    yield each.value, each.sources.index(axis), offset + run.start
+        elif known.patterns[value] and value.node.inputs and rule_for(value.node):
+            operands, result = labels_of(value.node)
+            for x, labels in zip(value.node.inputs, operands):
+                if result[axis] is not None and result[axis] in labels:
+                    yield x, labels.index(result[axis]), offset
+
+    found = []
+    for side, length in enumerate(sheet.shape):
+        seams: set[int] = set()
+        post_order([(x, pair[side], 0) for x, pair in sheet.values.items()], sources)
+        inner = {seam for seam in seams if 0 < seam < length}
+        found.append(inner if len(inner) < _MOST_SEAMS else set())
+    return found[0], found[1]

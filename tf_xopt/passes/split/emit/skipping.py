@@ -1,0 +1,134 @@
+"""Has the blank blocks of masked matrices left out of the graphs that are emitted. The plan stays as it is.
+
+A matrix that is whole in a graph is cut into bands of rows. A loop that cuts the matrix itself runs in
+phases, each with a body for just the columns that its trips can reach.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tf_xopt.backends import Backend
+from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.passes.algebra import search
+from tf_xopt.passes.algebra.known import Fact, Given, Known
+from tf_xopt.passes.context import Context, Note
+from tf_xopt.passes.masks import costly_sheets, without_blank_blocks
+from tf_xopt.passes.masks.layout import Divider, worthwhile_counts
+from tf_xopt.passes.masks.sheets import Sheet
+from tf_xopt.passes.split.plan.plan import Division
+from tf_xopt.passes.split.prepare.trips import trip_graph
+from tf_xopt.passes.split.tasks import Body
+
+# Blocks take time to compile. So the masked ops must take this share of their graph's time, and all their
+# bands and phases together may have about so many ops.
+LEAST_SHARE, _MOST_OPS = 0.15, 1000
+_MOST_COPIES = 16
+_LEAST_TRIPS = 2  # in a phase. XLA inlines a loop of one trip, and might then run it beside the others
+
+
+class Setting(NamedTuple):
+    """Of a graph that is emitted."""
+
+    given: Given = ()
+    copies: int = 1  # how many times it is, for the phases of the loops around it
+
+    def within(self, graph: Graph) -> Callable[[Iterable[Value | None]], Setting]:
+        """From values of that graph to the setting of a nested one whose parameters they are."""
+        known = Known(graph, self.given)
+        return lambda values: Setting([x and known.fact(x) for x in values], self.copies)
+
+
+class Skipper:
+    def __init__(self, context: Context, most_copies: int) -> None:
+        self._context, self._most_copies = context, most_copies
+        self._notes: dict[str, Note] = {}
+        self.changes = 0
+
+    @staticmethod
+    def for_graph(graph: Graph, context: Context) -> Skipper | None:
+        """None if masks have too little part in it."""
+        backend, count = context.backend, 0
+        pending = [(graph, Setting())]
+        for inner, setting in pending:
+            known = Known(inner, setting.given) if setting.given else Known.of(inner)
+            nodes = {node for sheets in costly_sheets(inner, known, context) for node in sheets[0].nodes}
+            share = nodes and search.seconds(inner, nodes, backend) / search.seconds(
+                inner, inner.nodes, backend
+            )
+            count += len(nodes) if share and share >= LEAST_SHARE else 0
+            runners = {subgraph: node for node in inner.nodes for subgraph in node.subgraphs}
+            pending += [(g, Setting(list(map(known.fact, n.passed_inputs)))) for g, n in runners.items()]
+        copies = min(_MOST_COPIES, _MOST_OPS // max(count, 1))
+        return Skipper(context, copies) if count and copies > 1 else None
+
+    @property
+    def notes(self) -> list[Note]:
+        return list(self._notes.values())
+
+    def skipped(self, graph: Graph, backend: Backend, setting: Setting) -> Graph:
+        context = replace(self._context, backend=backend, enabled=frozenset(), notes=[])
+        most_bands = self._most_copies // setting.copies
+        result = without_blank_blocks(graph, Known(graph, setting.given), context, most_bands)
+        self.changes += result is not graph
+        for note in context.notes:
+            note.message = note.message.rpartition(": ")[0]  # the gain differs from phase to phase
+            self._notes.setdefault(note.message, note)
+        return result
+
+    def in_loop(
+        self, body: Body, division: Division, backend: Backend, setting: Setting
+    ) -> MaskedLoop | None:
+        """None unless a trip has a masked matrix, and the trips are known."""
+        tile, left, trips = division
+        if not (isinstance(tile, int) and isinstance(left, int) and isinstance(trips, int) and trips):
+            return None
+        loop = MaskedLoop(self, trip_graph(body, tile, backend.is_compiled), tile, left, trips, setting)
+        known = Known(loop.trip, loop.setting_on(range(trips), 1).given)
+        loop.places = costly_sheets(loop.trip, known, self._context)
+        loop.most_copies = self._most_copies // setting.copies
+        return loop if loop.places else None
+
+
+@dataclass
+class MaskedLoop:
+    skipper: Skipper
+    trip: Graph  # without any loops of its own
+    tile: int
+    left: int
+    trips: int
+    setting: Setting  # of its operands
+    places: Sequence[Sequence[Sheet]] = ()
+    most_copies: int = 1
+
+    @property
+    def remainder(self) -> Setting:
+        return self.setting._replace(given=[Fact.between(0, 0), *self.setting.given])
+
+    def setting_on(self, trips: range, phases: int) -> Setting:
+        first_unit = Fact.between(*(self.left + self.tile * trips[end] for end in (0, -1)))
+        return Setting([first_unit, *self.setting.given], self.setting.copies * phases)
+
+    def phases(self, build: Callable[[Setting], Graph]) -> list[tuple[int, int, Graph]]:
+        """For each, its trips, the trip before which it ends, and what `build` gives for it."""
+        count = worthwhile_counts(self._share_left, min(self.most_copies, self.trips // _LEAST_TRIPS))[-1]
+        changes = self.skipper.changes
+        built = [(len(run), run.stop, build(self.setting_on(run, count))) for run in self._runs(count)]
+        return built if self.skipper.changes > changes else [(self.trips, self.trips, built[0][2])]
+
+    def _runs(self, count: int) -> list[range]:
+        ends = (self.trips * phase // count for phase in range(count + 1))
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    def _share_left(self, count: int) -> float:
+        left = whole = 0.0
+        for run in self._runs(count):
+            known = Known(self.trip, self.setting_on(run, count).given)
+            for sheets in self.places:
+                weight = sheets[0].seed.nbytes * len(run)
+                left += weight * min(Divider(s, known).least_share(self.most_copies // count) for s in sheets)
+                whole += weight
+        return left / whole
