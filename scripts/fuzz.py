@@ -4,6 +4,8 @@
     scripts/fuzz.py --first 0 --count 10000 --jobs 2
     scripts/fuzz.py --show 1234
 
+Networks start at 1000000, algebra at 2000000 and masks at 3000000. Loops over lists have their own numbers.
+
 With PYTHONPATH set to another checkout, that one is tested. Exits with 1 if any program fails.
 """
 
@@ -20,21 +22,22 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import generator
 import tensorflow as tf
-from generator.verdict import FIRST_NETWORK, Verdict, back_end, judge
+from generator import END, FIRST_ALGEBRA, FIRST_NETWORK, Verdict, lists
 from workers import Ended, in_workers
 
 import tf_xopt
 
-PATIENCE, PATIENCE_FOR_NETWORKS = 6, 40
+PATIENCE, LONG_PATIENCE = 6, 40
 
 
-def verdicts(numbers, jobs, cpu_seconds):
+def verdicts(kind, numbers, jobs, cpu_seconds):
     """Yields each program's verdict and its CPU seconds, as they come."""
-    for number, result, seconds in in_workers(judge, numbers, jobs, cpu_seconds):
+    for number, result, seconds in in_workers(kind.judge, numbers, jobs, cpu_seconds):
         if isinstance(result, Ended):
             reason = {"unjudged" if result.is_too_slow else "fault": str(result)}
-            result = Verdict(number, back_end(number), **reason)
+            result = Verdict(number, kind.back_end(number), **reason)
         yield result, seconds
 
 
@@ -48,6 +51,8 @@ def summarise(results):
         )
         each = sum(seconds for _, seconds in rows) / max(len(rows), 1)
         print(f"{name:9}{len(rows):7}{split:7}{refused:9}{unjudged:10}{failed:8}{each:12.2f}")
+    if passes := Counter(name for v, _ in results for name in v.passes):
+        print("rewritten by:", ", ".join(f"{name} {count}" for name, count in passes.most_common()))
     for reason, count in Counter(v.unjudged for v, _ in results if v.unjudged).most_common():
         examples = [v.number for v, _ in results if v.unjudged == reason][:8]
         print(f"{count} unjudged: {reason}, such as", *examples)
@@ -64,22 +69,26 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at a time")
     parser.add_argument("--patience", type=float, help="CPU seconds for one program; 0 for any")
     parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="run and print only these")
+    parser.add_argument("--lists", action="store_true", help="run the loops over tensor lists instead")
     arguments = parser.parse_args()
-    if arguments.first < 0 or min(arguments.show or [0]) < 0 or arguments.count < 1 or arguments.jobs < 1:
-        parser.error("numbers start at 0, and --count and --jobs at 1")
+    numbers = arguments.show or range(arguments.first, arguments.first + arguments.count)
+    if not numbers or min(numbers) < 0 or max(numbers) >= END or arguments.jobs < 1:
+        parser.error(f"numbers go from 0 to {END - 1}, and --count and --jobs start at 1")
 
     tf.get_logger().setLevel("ERROR")
     tf.config.threading.set_intra_op_parallelism_threads(1)
     gc.freeze()
     gc.set_threshold(50_000)
     print(f"Testing {Path(tf_xopt.__file__).parent} on TensorFlow {tf.__version__}", flush=True)
-    numbers = arguments.show or range(arguments.first, arguments.first + arguments.count)
     patience = 0 if arguments.show else arguments.patience
     if patience is None:
-        patience = PATIENCE if numbers[0] < FIRST_NETWORK else PATIENCE_FOR_NETWORKS
+        is_long = arguments.lists or FIRST_NETWORK <= numbers[0] < FIRST_ALGEBRA
+        patience = LONG_PATIENCE if is_long else PATIENCE
     results = []
     try:
-        for verdict, seconds in verdicts(numbers, arguments.jobs, patience):
+        for verdict, seconds in verdicts(
+            lists if arguments.lists else generator, numbers, arguments.jobs, patience
+        ):
             results.append((verdict, seconds))
             if verdict.fault or arguments.show:
                 print(f"\n{verdict}\n", flush=True)

@@ -4,13 +4,17 @@
     builder    writes it a line at a time, and keeps the lines that run
     steps      the lines, and `blocks` the branches, loops, tapes and effects around them
     networks   draws the programs from FIRST_NETWORK on: convolutions, normalisation and recurrent loops
+    sums       with `structure` and `selections`, the steps that start the programs from FIRST_ALGEBRA on
+    masks      the steps that start those from FIRST_MASK on
+    products   how these four spell a product or a sum
     program    the result, as Python source that can be printed and run
     reference  its values in float64, with a bound for each entry
     verdict    runs the rewritten form and compares
+    lists      loops over tensor lists, which are drawn and judged on their own
 
 Only the public interface of tf_xopt is used, so any release can be tested.
 """
 
-from generator.verdict import FIRST_NETWORK, Verdict, judge
+from generator.verdict import END, FIRST_ALGEBRA, FIRST_MASK, FIRST_NETWORK, Verdict, back_end, judge
 
-__all__ = ["FIRST_NETWORK", "Verdict", "judge"]
+__all__ = ["END", "FIRST_ALGEBRA", "FIRST_MASK", "FIRST_NETWORK", "Verdict", "back_end", "judge"]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -77,6 +78,23 @@ class Builder:
         """The name of a new input."""
         return self._bind(self._numbers(shape, data or self.data))
 
+    def near(self, name):
+        """A new input that differs from this tensor only in its last few bits."""
+
+        def draw(call, shape):
+            values = self._scopes[call][name].numpy().astype(widest(self.dtype.name))
+            step = self.closeness * np.where(values == 0, 1, values)
+            return self._rounded(values + step * self.rng.uniform(-1, 1, shape))
+
+        return self._bind(self._input(self.shape(name), draw, f"near {name}"))
+
+    @property
+    def closeness(self):
+        """The relative distance of what `near` gives."""
+        return (
+            2 if self.dtype.is_integer else {2: 2.0**-6, 4: 2.0**-18, 8: 2.0**-44}[self.dtype.real_dtype.size]
+        )
+
     def indices(self, high, *shape):
         """A new input of integers below `high`, or at times a constant."""
         reach = self.pick([1, 1, 1, 0.1])  # a few classes may take everything
@@ -114,6 +132,16 @@ class Builder:
     def add(self, expression):
         name = self.name("t")
         return self.write([f"{name} = {expression}"], name)
+
+    def define(self, expression):
+        """Names a tensor that other steps cannot use, and that may have any type and any values."""
+        name = self.name("u")
+        line = f"{name} = {expression}"
+        for scope in self._scopes:
+            exec(line, scope)
+        self.largest = max(self.largest, math.prod(self.shape(name)))
+        self.lines.append(line)
+        return name
 
     def write(self, lines, result):
         """Runs lines that define `result`, and keeps them if it is finite and of a manageable size."""
@@ -190,15 +218,17 @@ class Builder:
         if data == "wide":
             data = self._awkward if self.chance(0.7) else "real"
 
+        part = _DATA.get(data) or partial(_DATA_BY_TYPE[data], self.dtype.real_dtype)
+
         def draw(_, shape):
-            values = _DATA[data](self.rng, shape)
-            if self.dtype.is_complex:
-                values = values + 1j * _DATA[data](self.rng, shape)
-            # Rounded, so that the float64 reference starts from the same numbers.
-            values = np.asarray(values).astype(self.dtype.as_numpy_dtype)
-            return values.astype(widest(self.dtype.name))
+            values = part(self.rng, shape)
+            return self._rounded(values + 1j * part(self.rng, shape) if self.dtype.is_complex else values)
 
         return self._input(shape, draw, data)
+
+    def _rounded(self, values):
+        """So that the float64 reference starts from the same numbers."""
+        return np.asarray(values).astype(self.dtype.as_numpy_dtype).astype(widest(self.dtype.name))
 
     def _bind(self, found):
         name = self.name("x")
@@ -241,4 +271,21 @@ _DATA = {
     "spread": lambda rng, shape: rng.standard_normal(shape) * 10 ** rng.uniform(-6, 6, shape),
     "marked": _marked,
     "timestamps": _timestamps,
+    "slight": lambda rng, shape: 2.0**-13 * rng.choice([-1, 1], shape) * rng.uniform(1, 2, shape),
+    "orthonormal": lambda rng, shape: np.linalg.qr(rng.standard_normal(shape))[0],
 }
+
+
+def _huge(dtype, rng, shape):
+    """Any two of one sign overflow when added."""
+    if not dtype.is_floating:
+        raise TypeError("integers wrap around")
+    return float(dtype.max) * rng.choice([-1, 1], shape) * rng.uniform(0.51, 0.65, shape)
+
+
+def _offset(dtype, rng, shape):
+    """Whole numbers that lie close together, far from zero. Unless they are halves, 64 add up exactly."""
+    return {2: 2**6, 4: 2**17, 8: 2**43}[dtype.size] + rng.integers(-2, 3, shape)
+
+
+_DATA_BY_TYPE = {"huge": _huge, "offset": _offset}

@@ -6,8 +6,9 @@ often than if all programs drew from all of them.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
-from generator import blocks, steps
+from generator import blocks, masks, selections, steps, structure, sums
 from generator.builder import Builder, Size
 from generator.program import Program
 
@@ -38,6 +39,11 @@ class Theme:
     gradient_share: float = 0.2
     rare_type_share: float = 0.05
     origins: tuple = ("scores", *steps.ORIGINS)
+    rare_types: tuple = tuple(_RARE_TYPES)
+    opening: dict | None = None  # the family of the first step, if it has one of its own
+    memory_shares: tuple = (0.17, 0.6, 0.23)  # of default options, a threshold and a limit
+    ending_share: float = 0.85
+    has_tight_bounds: bool = False
 
 
 THEMES = {
@@ -51,7 +57,36 @@ THEMES = {
     "long rows": Theme(4.5, [*_PLAIN[:3], steps.JUMPS, steps.JUMPS, blocks.SELF_COMPARISONS], ["whole", "real"], [1, 1, 2], "long"),
     "large squares": Theme(1, [_WITH_VECTORS], ["real"], [1], "square", 0, 0, ("wave", "outer product")),
 }  # fmt: skip
-_MOST_ELEMENTS = {"small": 30_000, "medium": 60_000, "long": 200_000, "square": 2_300_000}
+
+_ALGEBRA = sums.FACTORING | sums.MULTIPLYING_OUT | sums.CANCELLING | structure.ZEROS | structure.REPEATS
+_AFTER_ALGEBRA = [_ALGEBRA, _ALGEBRA, selections.SELECTIONS, steps.ELEMENTWISE, *_ALL]
+_MATRICES = (*["matrix"] * 6, *["batch of matrices"] * 2, "scores", "wave")
+_SCORES = ("scores", "scores", "scores", "heads", "heads", "batch of scores", "distances", "wave", "matrix")
+_algebra = partial(
+    Theme, families=_AFTER_ALGEBRA, data=["real"] * 4 + ["whole", "whole", "wide"], lengths=[0, 0, 0, 1, 1, 2],
+    extents="moderate", gradient_share=0.3, rare_type_share=0.25, origins=_MATRICES, rare_types=(*_RARE_TYPES, "complex64", "complex64"),
+    memory_shares=(0.62, 0.32, 0.06), ending_share=0.25, has_tight_bounds=True,
+)  # fmt: skip
+_masks = partial(
+    _algebra, families=[masks.MASKS, selections.SELECTIONS, steps.ELEMENTWISE, *_ALL], data=["real"] * 4 + ["whole"], lengths=[0, 0, 0, 0, 1, 2],
+    gradient_share=0.4, rare_type_share=0.08, origins=_SCORES, rare_types=("float16", "bfloat16"), memory_shares=(0.2, 0.72, 0.08),
+)  # fmt: skip
+ALGEBRA_THEMES = {
+    "factoring": _algebra(16, opening=sums.FACTORING),
+    "multiplying out": _algebra(14, opening=sums.MULTIPLYING_OUT),
+    "cancelling": _algebra(16, opening=sums.CANCELLING, data=["real"], rare_type_share=0.12),
+    "zeros": _algebra(20, opening=structure.ZEROS),
+    "repeats": _algebra(13, opening=structure.REPEATS, rare_type_share=0.4),
+    "selections": _algebra(13, opening=selections.SELECTIONS),
+    "algebra and same bits": _algebra(4, opening=_ALGEBRA, families=[blocks.SELF_COMPARISONS], data=["real"], lengths=[1], rare_type_share=0),
+    "algebra in blocks": _algebra(4, families=[_ALGEBRA, selections.SELECTIONS, blocks.CONTROL_FLOW, blocks.GRADIENTS], lengths=[2, 3]),
+}  # fmt: skip
+MASK_THEMES = {
+    "attention": _masks(45, opening=masks.ATTENTION),
+    "masks": _masks(47, opening=masks.MASKS),
+    "masks in blocks": _masks(8, families=[masks.MASKS, masks.ATTENTION, blocks.CONTROL_FLOW, blocks.GRADIENTS, steps.ELEMENTWISE], lengths=[1, 2]),
+}  # fmt: skip
+_MOST_ELEMENTS = {"small": 30_000, "moderate": 30_000, "medium": 60_000, "long": 200_000, "square": 2_300_000}
 
 
 def _extents(rng, kind):
@@ -63,6 +98,8 @@ def _extents(rng, kind):
         short, long = int(rng.choice([4, 9, 64, 67])), int(rng.choice([1024, 1031, 1100, 2048]))
         return [short, long, 3] if rng.random() < 0.75 else [long, short, 3]
     pool = [0, 1, 1, 2, 3, 4, 5, 6, 7] if rng.random() < 0.15 else [5, 7, 8, 11, 12, 13, 17, 20, 24, 37, 50]
+    if kind == "moderate":  # large enough to be worth cutting into blocks
+        pool = [8, 12, 16, 17, 24, 31, 32, 40, 48, 64]
     if kind == "medium":  # a matrix dwarfs the vectors that it is made from, as a limit needs
         pool = [61, 67, 80, 96, 101]
     rows, columns, third = rng.choice(pool, 3).tolist()
@@ -130,18 +167,22 @@ def _is_differentiable(found):
 
 def write_steps(p, theme):
     """Gives the tensors to return, and whether a tape outside is to differentiate them."""
-    p.steps = [step for family in theme.families for step in _evenly(p, family)]
+    later_steps = [step for family in theme.families for step in _evenly(p, family)]
     last = None
     while last is None:
         origin = p.pick(theme.origins)
-        last = p.attempt(origin, steps.ORIGINS[origin], None)
+        last = p.attempt(origin, (steps.ORIGINS | steps.BATCHES)[origin], None)
+    if theme.opening:
+        p.steps = list(theme.opening.items())
+        last = p.extend(last, 1)
+    p.steps = later_steps
     for _ in range(p.pick(theme.lengths)):
         last = p.extend(last if p.chance(0.8) else p.pick(p.visible), 1)
     ends = [name for name in p.visible if name == last or p.uses(name) == 1]
     if p.is_compiled and p.dtype.is_floating and p.chance(0.02):
         return [p.attempt("sort with NaN", _sorted_with_nan, last) or last], False
     for i, end in enumerate(ends):
-        if math.prod(p.shape(end)) > 2 * max(p.sizes) and p.chance(0.85):
+        if math.prod(p.shape(end)) > 2 * max(p.sizes) and p.chance(theme.ending_share):
             ends[i] = p.attempt("ending", _ending, end) or end
     if p.dtype.is_integer or not p.chance(theme.gradient_share):
         return ends, False
@@ -156,21 +197,20 @@ def is_compiled(rng):
     return bool(rng.random() < _COMPILED_SHARE)
 
 
-def draw(rng, is_compiled):
-    weights = [theme.weight * (is_compiled or theme.extents != "square") for theme in THEMES.values()]
-    name = str(rng.choice(list(THEMES), p=[weight / sum(weights) for weight in weights]))
-    theme = THEMES[name]
+def draw(rng, is_compiled, themes=THEMES):
+    weights = [theme.weight * (is_compiled or theme.extents != "square") for theme in themes.values()]
+    name = str(rng.choice(list(themes), p=[weight / sum(weights) for weight in weights]))
+    theme = themes[name]
     is_rare = rng.random() < theme.rare_type_share
-    dtype = str(rng.choice(_RARE_TYPES if is_rare else ["float32"] * 4 + ["float64"]))
+    dtype = str(rng.choice(theme.rare_types if is_rare else ["float32"] * 4 + ["float64"]))
     data = str(rng.choice(theme.data))
     if is_rare and ("int" in dtype or data == "wide"):
         data = "whole"
-    memory = str(rng.choice(["default", "threshold", "limit"], p=[0.17, 0.6, 0.23]))
-    scale = "medium" if (theme.extents, memory) == ("small", "limit") else theme.extents
+    memory = str(rng.choice(["default", "threshold", "limit"], p=theme.memory_shares))
+    is_small = theme.extents in ("small", "moderate")
+    scale = "medium" if is_small and memory == "limit" else theme.extents
     extents = _extents(rng, scale)
-    is_open = (
-        theme.extents == "small" and min(extents) > 1 and rng.random() < (0.4 if name == "state" else 0.12)
-    )
+    is_open = is_small and min(extents) > 1 and rng.random() < (0.4 if name == "state" else 0.12)
     p = Builder(rng, dtype, data, _sizes(rng, extents, is_open), _MOST_ELEMENTS[scale], is_compiled)
     outputs, has_tape_outside = write_steps(p, theme)
     lines, inputs, state = p.finished(outputs)
@@ -185,7 +225,18 @@ def draw(rng, is_compiled):
         calls = [*calls[1:], 1] if is_compiled and p.chance(0.6) else [0, 1, *calls[1:]]
     features = [name, *p.features, *["unknown sizes"] * is_open, *["tape outside"] * has_tape_outside]
     features = [feature for feature in dict.fromkeys(features) if feature != "ending"]
-    return Program(dtype, lines, inputs, state, calls, options, features, has_tape_outside, has_graph_outside)
+    return Program(
+        dtype,
+        lines,
+        inputs,
+        state,
+        calls,
+        options,
+        features,
+        has_tape_outside,
+        has_graph_outside,
+        theme.has_tight_bounds,
+    )
 
 
 def _evenly(p, family):

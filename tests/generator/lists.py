@@ -1,11 +1,15 @@
 """Loops that write and read tensor lists in any order, as decoders, solvers and delay lines do."""
 
+import contextlib
+import io
 import random
+import traceback
 
 import tensorflow as tf
 from harness import check, normal, quietly, with_gradients
 
 import tf_xopt
+from generator.verdict import Verdict
 
 ROWS, WIDTH = 24, 16
 _WRITTEN = ["i", "i", "i", "n - 1 - i", "i // 2", "(i + 1) % n", "0"]
@@ -15,22 +19,44 @@ _BLANK = "tf.TensorArray('float32', n, element_shape=h.shape, clear_after_read=F
 
 def check_program(number):
     """Asserts that it computes what stock does. Returns what was done, or None if stock cannot run it."""
-    (source, trips), rng = _draw(number), random.Random(number + 10**7)
+    (source, trips), (has_gradients, is_compiled, options) = _draw(number), _settings(number)
     print(source)  # which pytest shows if it fails
     scope = {"tf": tf, "zero": _zero}
     exec(source, scope)
-    fn = with_gradients(scope["f"]) if rng.random() < 0.6 else scope["f"]
+    fn = with_gradients(scope["f"]) if has_gradients else scope["f"]
     args = normal(trips, ROWS, WIDTH), normal(ROWS, WIDTH), normal(WIDTH, WIDTH) / 6
-    is_compiled = rng.random() < 0.5
     try:
         tf.function(fn, autograph=False, jit_compile=is_compiled)(*args)
     except (tf.errors.OpError, TypeError, ValueError):
         return None
-    options = rng.choice([{}, {"tensor_size_threshold": 4000}, *[{"memory_limit": 20000}] * 2])
     try:
         return quietly(check, fn, *args, jit_compile=is_compiled, **options)
     except tf_xopt.MemoryLimitError as error:
         return quietly(check, fn, *args, jit_compile=is_compiled, memory_limit=error.smallest_limit)
+
+
+def judge(number):
+    verdict = Verdict(number, back_end(number), _draw(number)[0], ["lists"])
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            result = check_program(number)
+    except Exception as error:
+        verdict.fault = "".join(traceback.format_exception(error, limit=-4))[-2000:]
+    else:
+        verdict.unjudged = "" if result else "stock cannot run it"
+        verdict.is_split = bool(result and result.messages("split"))
+    return verdict
+
+
+def back_end(number):
+    return "xla" if _settings(number)[1] else "executor"
+
+
+def _settings(number):
+    """Whether the program has gradients, whether it is compiled, and its other options."""
+    rng = random.Random(number + 10**7)
+    options = [{}, {"tensor_size_threshold": 4000}, *[{"memory_limit": 20000}] * 2]
+    return rng.random() < 0.6, rng.random() < 0.5, rng.choice(options)
 
 
 def _draw(number):

@@ -19,6 +19,12 @@ def through_strings(x):
     return tf.strings.to_number(tf.strings.as_string(x), tf.int32)
 
 
+def finite(x):
+    """NaN becomes 3, and an infinity 5."""
+    marks = tf.cast(tf.where(tf.math.is_nan(x), 3, 5), x.dtype)
+    return tf.where(tf.math.is_finite(x), x, marks)
+
+
 def widest(dtype):
     return "complex128" if "complex" in dtype else "float64" if "float" in dtype else "int64"
 
@@ -31,7 +37,8 @@ def as_tensor(array, dtype):
 
 def namespace(dtype):
     """The names that a program's lines may use."""
-    return {"tf": tf, "np": np, "dtype": tf.as_dtype(dtype), "through_strings": through_strings}
+    functions = {"T": tf.linalg.matrix_transpose, "finite": finite, "through_strings": through_strings}
+    return {"tf": tf, "np": np, "dtype": tf.as_dtype(dtype), **functions}
 
 
 def as_state(initial, dtype):
@@ -52,6 +59,7 @@ class Program:
     features: list[str]
     has_tape_outside: bool
     has_graph_outside: bool  # whether a `tf.function` with the same signature makes the calls
+    has_tight_bounds: bool = False  # whether the reference spares more of the ops that happen to be exact
 
     @property
     def source(self):

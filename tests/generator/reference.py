@@ -8,17 +8,24 @@ the program has no one right answer.
 
 Small whole numbers, and their sums and products, are exact in any order. Their ties are real, and
 results that come only from them must match exactly.
+
+An op that is exact gets no noise, so an order that rounds there, and then cancels, is caught. A program
+with tight bounds counts three more as exact: a scaling by a power of two, a sum or mean of whole numbers
+that do not cancel, and the addition of MASKED to a score that it swallows.
 """
 
 import ctypes
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework import op_callbacks, ops
 
 from generator.program import widest
+
+MASKED = -1e9  # in float32, its neighbours are 64 away
 
 
 class UndecidableError(Exception):
@@ -31,12 +38,14 @@ class _Format:
     tiny: float  # smaller numbers may be flushed to zero
     huge: float
     whole: float  # whole numbers are exact up to here, with room for another order of the same sums
+    digits: int  # binary
 
 
-_SINGLE, _DOUBLE = _Format(2.0**-19, 2.0**-125, 1e37, 2**18), _Format(2.0**-48, 2.0**-1021, 1e307, 2**44)
+_SINGLE = _Format(2.0**-19, 2.0**-125, 1e37, 2**18, 24)
+_DOUBLE = _Format(2.0**-48, 2.0**-1021, 1e307, 2**44, 53)
 _FORMATS = {
-    "float16": _Format(2.0**-9, 2.0**-14, 3e4, 2**10),
-    "bfloat16": _Format(2.0**-6, 2.0**-125, 1e37, 2**7),
+    "float16": _Format(2.0**-9, 2.0**-14, 3e4, 2**10, 11),
+    "bfloat16": _Format(2.0**-6, 2.0**-125, 1e37, 2**7, 8),
     "float32": _SINGLE,
     "complex64": _SINGLE,
 }
@@ -100,6 +109,15 @@ def _is_wide(tensor):
     return tensor.dtype in (tf.float64, tf.complex128)
 
 
+def _is_power_of_two(x):
+    return x.size == 1 and x.imag.item() == 0 and abs(np.frexp(x.real.item())[0]) == 0.5
+
+
+def _softmax_gradient(op, gradient):
+    """As in float32. TensorFlow's for float64 cancels less, and has an argmax that ties in a masked row."""
+    return (gradient - tf.reduce_sum(gradient * op.outputs[0], -1, True)) * op.outputs[0]
+
+
 class _Observer:
     """Sees each eager op of a run. With `rng` it adds noise, and holds it to the plain run's decisions."""
 
@@ -114,18 +132,22 @@ class _Observer:
         self._decisions = []
         self._is_busy = False
         self._doubt = None
+        self._expects_nan = "rows without a value" in program.features
 
     def run(self):
         dtype = self._program.dtype if "int" in self._program.dtype else widest(self._program.dtype)
         function, variables = self._program.instance(dtype, through_strings=tf.identity)
+        gradients = {"Softmax": {"type": _softmax_gradient}} if self._program.has_tight_bounds else {}
         op_callbacks.add_op_callback(self._observe)
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), mock.patch.dict(ops._gradient_registry._registry, gradients):
                 results = self._program.results(function, variables, dtype)
         finally:
             op_callbacks.remove_op_callback(self._observe)
         if self._doubt:
             raise UndecidableError(self._doubt)
+        if self._expects_nan and any(np.isnan(value).any() for value in results.values()):
+            raise UndecidableError("a result is NaN")
         self.exact = {name for name, value in results.items() if self._whole(value)}
         return {name: value.numpy() for name, value in results.items()}
 
@@ -185,8 +207,10 @@ class _Observer:
         else:
             scale = _errors(op, [_view(x) for x in inputs if _is_wide(x)], size)
         largest = size.max(initial=0, where=np.isfinite(size))
-        if largest > self._format.huge or np.isnan(y).any():
+        if largest > self._format.huge or (np.isnan(y).any() and not self._expects_nan):
             raise UndecidableError(f"{op} overflows or gives NaN")
+        if self._program.has_tight_bounds:
+            scale = np.where(self._exact_entries(op, inputs, output, size), 0, scale)
         keeps_whole = op in _KEEP_WHOLE or (op == "Pow" and not output.dtype.is_complex)  # always squares
         is_whole = keeps_whole and largest <= self._format.whole and all(map(self._whole, inputs))
         self._is_whole[output._id] = bool(is_whole)
@@ -194,6 +218,23 @@ class _Observer:
         # A whole sum gets noise too: another order may bring in the rounded factors that follow it.
         if not is_alias and (op in _SUMS or not is_whole):
             self._disturb(output, scale)
+
+    def _exact_entries(self, op, inputs, output, size):
+        """Those that the program's type gives the same in any order. Swallowed scores are taken out."""
+        x, y = [_view(operand) for operand in inputs if _is_wide(operand)], _view(output)
+        if op in ("Mul", "RealDiv"):
+            scales = x if op == "Mul" else x[1:]
+            return any(map(_is_power_of_two, scales)) & (size > self._format.tiny)
+        if op in ("Sum", "Mean") and self._whole(inputs[0]):
+            count = np.array(x[0].size / max(y.size, 1) if op == "Mean" else 1.0)
+            fits = size * count <= 2**self._format.digits
+            return _is_power_of_two(count) & fits & (size <= 1.01 * np.abs(y))
+        if op in _ADDITIONS and self._format is _SINGLE:
+            is_swallowed = (np.abs(y - MASKED) < 16) & ((np.abs(x[0]) == -MASKED) | (np.abs(x[1]) == -MASKED))
+            if is_swallowed.any():
+                _overwrite(output, np.where(is_swallowed, MASKED, y))
+            return is_swallowed
+        return False
 
     def _disturb(self, tensor, scale):
         if self._rng is None:

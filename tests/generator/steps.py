@@ -71,6 +71,26 @@ ORIGINS = {
     "matrix": lambda p, *_: f"tf.identity({p.fresh(*p.sizes[:2])})",
 }  # fmt: skip
 
+
+def _batched(p, *shape):
+    if p.sizes[0].is_open:
+        raise ValueError("the first input must start with the rows")
+    return p.fresh(*shape)
+
+
+def _heads(p, *_):
+    batch, heads, features = p.pick([1, 2]), p.pick([1, 2, 3]), p.pick([2, 4, 8])
+    queries, keys = (_batched(p, batch, n, heads, features) for n in p.sizes[:2])
+    return f"tf.einsum('bqhd,bkhd->bhqk', {queries}, {keys}) / 2"
+
+
+# Origins with batch axes before those two.
+BATCHES = {
+    "batch of matrices": lambda p, *_: f"tf.identity({_batched(p, *p.pick([[2], [3], [1], [2, 2]]), *p.sizes[:2])})",
+    "batch of scores": lambda p, *_: f"{_batched(p, 2, p.sizes[0], 4)} @ T({p.fresh(2, p.sizes[1], 4)})",
+    "heads": _heads,
+}  # fmt: skip
+
 ELEMENTWISE = {
     "smooth": lambda p, a, s: f"{p.pick(_SMOOTH)}({_scaled(p, a)})",
     "continuous": lambda p, a, s: f"{p.pick(_CONTINUOUS)}({a})",

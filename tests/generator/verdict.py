@@ -7,11 +7,13 @@ everything else. So a result that is within the float64 bounds passes, and stock
 import json
 import traceback
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
+import forcing
 import numpy as np
 import tensorflow as tf
-from forcing import always_rewritten
 
 import tf_xopt
 from generator import drawing, networks
@@ -19,7 +21,14 @@ from generator.builder import UNSUITABLE
 from generator.program import Program, widest
 from generator.reference import Reference, UndecidableError
 
-FIRST_NETWORK = 10**6  # the programs from this number on are networks
+# Each kind of program has a million numbers.
+FIRST_NETWORK, FIRST_ALGEBRA, FIRST_MASK, END = (n * 10**6 for n in (1, 2, 3, 4))
+_DRAWS = {
+    0: drawing.draw,
+    FIRST_NETWORK: networks.draw,
+    FIRST_ALGEBRA: partial(drawing.draw, themes=drawing.ALGEBRA_THEMES),
+    FIRST_MASK: partial(drawing.draw, themes=drawing.MASK_THEMES),
+}
 _MOST_REFUSALS = 3
 _MORE_PAIRS = 16
 
@@ -30,6 +39,7 @@ class Verdict:
     back_end: str
     listing: str = ""
     features: list[str] = field(default_factory=list)
+    passes: list[str] = field(default_factory=list)  # those that rewrote it
     is_split: bool = False
     was_refused: bool = False  # if so, it was tried again at the smallest limit that the refusal named
     unjudged: str = ""  # why the values say nothing
@@ -46,7 +56,7 @@ def generate(number):
     rng = np.random.default_rng(number)
     is_compiled = drawing.is_compiled(rng)
     while True:
-        program = (networks if number >= FIRST_NETWORK else drawing).draw(rng, is_compiled)
+        program = _DRAWS[number - number % 10**6](rng, is_compiled)
         try:
             return program, Reference(program)
         except (UndecidableError, *UNSUITABLE):  # a tape outside may meet an op that has no gradient
@@ -56,7 +66,12 @@ def generate(number):
 def judge(number):
     program, reference = generate(number)
     verdict = Verdict(number, back_end(number), features=program.features)
-    with warnings.catch_warnings():
+    # These programs are too small for most of the algebra to pay, so seven in eight are given it anyway.
+    is_eager = number >= FIRST_ALGEBRA and number % 8
+    with (
+        warnings.catch_warnings(),
+        getattr(forcing, "eager_algebra", nullcontext)() if is_eager else nullcontext(),
+    ):
         warnings.simplefilter("ignore", tf_xopt.XoptWarning)
         check(program, reference, verdict)
     verdict.listing = str(program)
@@ -108,7 +123,7 @@ def _arrays(program, results):
     return {name: value.numpy().astype(widest(program.dtype)) for name, value in results.items()}
 
 
-@always_rewritten()
+@forcing.always_rewritten()
 def _rewritten(program, verdict):
     python, variables = program.instance()
     function = tf_xopt.function(python, program.signature, autograph=False, strict=True, **program.options)
@@ -118,6 +133,7 @@ def _rewritten(program, verdict):
         program.signature if "max_unknown_dim" in program.options else program.arguments(program.calls[0])
     )
     entries = json.loads(function.explain(*planned).to_json())["entries"]
+    verdict.passes = sorted({e["pass_name"] for e in entries if e["kind"] == "rewritten"})
     verdict.is_split = any(
         "loop" in e or "checkpoints" in e["message"] or "segments of" in e["message"]
         for e in entries
