@@ -12,7 +12,7 @@
     verdict    runs the rewritten form and compares
     lists      loops over tensor lists, which are drawn and judged on their own
 
-Only the public interface of tf_xopt is used, so any release can be tested.
+Apart from `forcing`, only the public interface of tf_xopt is used.
 """
 
 from generator.verdict import END, FIRST_ALGEBRA, FIRST_MASK, FIRST_NETWORK, Verdict, back_end, judge

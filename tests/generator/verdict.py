@@ -11,9 +11,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
-import forcing
 import numpy as np
 import tensorflow as tf
+from forcing import always_rewritten, eager_algebra
 
 import tf_xopt
 from generator import drawing, networks
@@ -68,10 +68,7 @@ def judge(number):
     verdict = Verdict(number, back_end(number), features=program.features)
     # These programs are too small for most of the algebra to pay, so seven in eight are given it anyway.
     is_eager = number >= FIRST_ALGEBRA and number % 8
-    with (
-        warnings.catch_warnings(),
-        getattr(forcing, "eager_algebra", nullcontext)() if is_eager else nullcontext(),
-    ):
+    with warnings.catch_warnings(), eager_algebra() if is_eager else nullcontext():
         warnings.simplefilter("ignore", tf_xopt.XoptWarning)
         check(program, reference, verdict)
     verdict.listing = str(program)
@@ -123,7 +120,7 @@ def _arrays(program, results):
     return {name: value.numpy().astype(widest(program.dtype)) for name, value in results.items()}
 
 
-@forcing.always_rewritten()
+@always_rewritten()
 def _rewritten(program, verdict):
     python, variables = program.instance()
     function = tf_xopt.function(python, program.signature, autograph=False, strict=True, **program.options)
