@@ -15,6 +15,7 @@ that do not cancel, and the addition of MASKED to a score that it swallows.
 """
 
 import ctypes
+from contextlib import suppress
 from dataclasses import dataclass
 from unittest import mock
 
@@ -121,7 +122,7 @@ def _softmax_gradient(op, gradient):
 class _Observer:
     """Sees each eager op of a run. With `rng` it adds noise, and holds it to the plain run's decisions."""
 
-    def __init__(self, program, plain=None, rng=None, strength=0.0):
+    def __init__(self, program, plain=None, rng=None, strength=0.0, parts_twins=False):
         self._program, self._plain, self._rng = program, plain, rng
         self._format = _FORMATS.get(program.dtype, _DOUBLE)
         self._noise = self._format.noise * strength
@@ -130,6 +131,7 @@ class _Observer:
             set()
         )  # positions from a top-k that met a near tie, which matters only if they are read
         self._decisions = []
+        self._parts_twins, self._minuends = parts_twins, []
         self._is_busy = False
         self._doubt = None
         self._expects_nan = "rows without a value" in program.features
@@ -211,6 +213,8 @@ class _Observer:
             raise UndecidableError(f"{op} overflows or gives NaN")
         if self._program.has_tight_bounds:
             scale = np.where(self._exact_entries(op, inputs, output, size), 0, scale)
+        if op == "Sub":
+            scale = scale + self._twins_error(inputs[0], y)
         keeps_whole = op in _KEEP_WHOLE or (op == "Pow" and not output.dtype.is_complex)  # always squares
         is_whole = keeps_whole and largest <= self._format.whole and all(map(self._whole, inputs))
         self._is_whole[output._id] = bool(is_whole)
@@ -218,6 +222,14 @@ class _Observer:
         # A whole sum gets noise too: another order may bring in the rounded factors that follow it.
         if not is_alias and (op in _SUMS or not is_whole):
             self._disturb(output, scale)
+
+    def _twins_error(self, minuend, difference):
+        """A value less itself is zero, unless it is computed twice. Then the value's own error is left."""
+        self._minuends.append(minuend)
+        if not self._parts_twins:
+            return 0
+        error = _view(minuend) - _view(self._plain._minuends[len(self._minuends) - 1])
+        return np.where(difference == 0, np.abs(error / self._noise), 0)
 
     def _exact_entries(self, op, inputs, output, size):
         """Those that the program's type gives the same in any order. Swallowed scores are taken out."""
@@ -320,11 +332,19 @@ class Reference:
         for _ in range(pairs):
             strength = (1, 1, 1, 0.25)[self._pairs % 4]
             self._pairs += 1
-            for sign in (1, -1):
-                rng = np.random.default_rng(self._pairs)
-                for name, noisy in _Observer(self._program, self._plain, rng, sign * strength).run().items():
-                    with np.errstate(invalid="ignore"):
-                        self.bounds[name] = np.fmax(self.bounds[name], np.abs(noisy - self.values[name]))
+            self._widen(strength, parts_twins=False)
+            if self._program.has_tight_bounds and self._pairs % 4 == 2:
+                with suppress(UndecidableError):  # something discontinuous reads them, so they must not part
+                    self._widen(strength, parts_twins=True)
+
+    def _widen(self, strength, parts_twins):
+        runs = [
+            _Observer(self._program, self._plain, np.random.default_rng(self._pairs), s, parts_twins).run()
+            for s in (strength, -strength)
+        ]
+        for name, noisy in (item for run in runs for item in run.items()):
+            with np.errstate(invalid="ignore"):
+                self.bounds[name] = np.fmax(self.bounds[name], np.abs(noisy - self.values[name]))
 
     def misses(self, name, got, want=None):
         """Which entries are further from the reference's, or from `want`, than rounding explains."""
