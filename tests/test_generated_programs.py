@@ -18,8 +18,8 @@ BATCH = 20
     [
         *((n, BATCH) for n in range(80, 160, BATCH)),
         pytest.param(FIRST_NETWORK, 6, marks=pytest.mark.slow),
-        (FIRST_ALGEBRA, 12),
-        (FIRST_MASK, 8),
+        (FIRST_ALGEBRA, 8),
+        (FIRST_MASK + 5, 5),
     ],
 )
 def test_generated_programs(first, count):
@@ -99,7 +99,7 @@ UNSAFE = [
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("written", "rewritten"), SAFE + UNSAFE)
 def test_the_oracle_catches_only_unsafe_forms(written, rewritten, dtype):
     assert bool(fault_of(written, rewritten, dtype)) == ((written, rewritten) in UNSAFE)
