@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tf_xopt.backends import Backend
 from tf_xopt.backends.profiles import Profile
 from tf_xopt.graph.extents import planned
-from tf_xopt.graph.ir import WHILE_OPS, Graph, Node
+from tf_xopt.graph.ir import SELDOM, WHILE_OPS, Graph, Node
 from tf_xopt.graph.trip_counts import expected_trips
 from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.random import stateful_flops
@@ -19,7 +19,7 @@ def flops(graph: Graph) -> int:
         rule = rule_for(node)
         if rule:
             total += planned(rule.flops)
-        elif node.subgraphs:
+        elif node.subgraphs and SELDOM not in node.attrs:
             nested = [flops(subgraph) for subgraph in node.subgraphs]
             total += sum(nested) * expected_trips(node) if node.op in WHILE_OPS else max(nested)
         else:

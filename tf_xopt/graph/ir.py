@@ -28,6 +28,8 @@ CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 MUST_COMPILE = "_XlaMustCompile"
 # Marks a check that XLA would drop, or an op that would make it compile again for each size.
 OUTSIDE_XLA = "_xopt_outside_xla"
+# Marks an If whose first branch is there for rare data, and counts for no time.
+SELDOM = "_xopt_seldom"
 # Ops that read a variable and change nothing.
 READ_OPS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 

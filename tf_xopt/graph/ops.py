@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tf_xopt.graph.attributes import Literal
+from tf_xopt.graph.attributes import Literal, ShapeAttr
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.extents import Extent, Size, has_extents, number
-from tf_xopt.graph.ir import EXTENTS, Graph, Value
+from tf_xopt.graph.ir import EXTENTS, SELDOM, Graph, Value
 from tf_xopt.graph.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType
 
 COMPARISONS = frozenset(["Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"])
@@ -137,6 +137,27 @@ class Builder(NodeBuilder):
         """`compute` gets a builder and one parameter for each operand."""
         inner = self.nested()
         return inner.finish(name, compute(inner, *[inner.parameter(value.type) for value in operands]))
+
+    def seldom(
+        self,
+        condition: Value,
+        usual: Value,
+        operands: Sequence[Value],
+        name: str,
+        compute: Callable[..., Sequence[Value]],
+    ) -> Value:
+        """`usual`, or under a rare condition what `compute` makes of a builder, it and the operands."""
+        passed = [usual, *operands]
+        return self.add(
+            "StatelessIf",
+            [condition, *passed],
+            [usual.type],
+            then_branch=self.function(name, passed, compute),
+            else_branch=self.function("as_usual", passed, lambda _, kept, *rest: [kept]),
+            Tout=(usual.dtype,),
+            output_shapes=(ShapeAttr.of(usual.shape),),
+            **{SELDOM: True},
+        ).output
 
     def fenced(self, x: Value) -> Value:
         """The same value, which XLA will neither fuse nor simplify across."""

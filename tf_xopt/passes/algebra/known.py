@@ -111,7 +111,10 @@ Given = Sequence[Fact | None]  # for the first of a graph's parameters
 class Known:
     """For one graph."""
 
-    def __init__(self, graph: Graph, given: Given = ()) -> None:
+    def __init__(
+        self, graph: Graph, given: Given = (), is_negligible: Callable[[Value, Box], bool] | None = None
+    ) -> None:
+        self._is_negligible = is_negligible
         self._given = {x: fact for x, fact in zip(graph.parameters, given) if fact}
         self._movable = {node for node in graph.nodes if is_movable(graph, node)}
         # The values of which something may be known, each with the axes along which that may change.
@@ -128,6 +131,10 @@ class Known:
     @per_graph
     def of(graph: Graph) -> Known:
         return Known(graph)
+
+    def assuming(self, graph: Graph, is_negligible: Callable[[Value, Box], bool]) -> Known:
+        """The same, if a softmax is zero in these boxes."""
+        return Known(graph, list(map(self._given.get, graph.parameters)), is_negligible)
 
     def constant(self, value: Value, box: Box) -> float | None:
         """The number that all of these entries are."""
@@ -165,6 +172,8 @@ class Known:
             for axis in self.patterns.get(x, ())
             if axis < len(labels) and labels[axis] in rule.free
         } & long
+        if node.op == "Softmax" and self._is_negligible:
+            return set(self.patterns.get(node.inputs[0], ())) or None
         if node.op == "Range":
             return long if all(x.contents is not None for x in node.inputs) else None
         if node.op in DIAGONAL_MATRICES or node.op.startswith("MatrixSetDiag"):
@@ -208,6 +217,8 @@ class Known:
             return _of_array(self._arrays(node) if value.contents is None else value.contents, ranges)
         if node not in self._movable:
             return None
+        if node.op == "Softmax":
+            return ZERO if self._is_negligible and self._is_negligible(value, box) else None
         if node.op == "Range":
             start, _, step = (x.contents.item() for x in node.inputs if x.contents is not None)
             ends = sorted(start + step * ranges[0][i] for i in (0, -1))

@@ -35,6 +35,7 @@ class Move:
     scope: Collection[Node]  # what it replaces or looks through
     results: Mapping[Value, Value]  # from old to new
     description: str
+    handicap: float = 0  # the share of their time that it must save on top of what any move must
 
 
 # Finds the places where a kind of move applies. For each it gives the alternatives, the simplest first.
@@ -115,7 +116,7 @@ def _gain(graph: Graph, context: Context, move: Move) -> tuple[float, float]:
     gain, own = before.seconds - after.seconds, min(before.seconds, seconds(graph, move.scope, backend))
     launches = LEAST_LAUNCHES + LAUNCHES_PER_OP * max(0, after.ops - before.ops)
     own = max(own, 1e-30)
-    return (gain - launches * backend.launch_seconds) / own - _LEAST_SHARE, min(1, gain / own)
+    return (gain - launches * backend.launch_seconds) / own - _LEAST_SHARE - move.handicap, min(1, gain / own)
 
 
 def _with_neighbours(graph: Graph, scope: Collection[Node]) -> set[Node]:

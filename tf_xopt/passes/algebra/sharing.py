@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from tf_xopt.graph.extents import planned
-from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.algebra.products import Operand, Products
 from tf_xopt.passes.algebra.search import Move, builder_at, is_worth_a_move
 from tf_xopt.passes.algebra.sums import has_one_reader, read_product
@@ -43,7 +43,7 @@ def shared(graph: Graph, context: Context) -> Iterator[list[Move]]:
     occurrences: dict[Hashable, list[_Pair]] = defaultdict(list)
     for network in _networks(graph):
         for pair in _pairs(network):
-            found = occurrences[(*pair.factors, pair.kept)]
+            found = occurrences[tuple(pair.factors), pair.kept]
             if not any(x.network is network and set(x.positions) & set(pair.positions) for x in found):
                 found.append(pair)
     seen = set()
@@ -58,7 +58,8 @@ def shared(graph: Graph, context: Context) -> Iterator[list[Move]]:
 
 
 def _networks(graph: Graph) -> Iterator[Network]:
-    is_private, absorbed = has_one_reader(graph), set()
+    is_private = has_one_reader(graph)
+    absorbed: set[Node] = set()
     for node in reversed(graph.nodes):
         is_root = node not in absorbed and not is_view(node)
         if is_root and (network := read_product(graph, node, is_private)):

@@ -80,7 +80,9 @@ def _needed(graph: Graph, taken: Mapping[Node, Part], is_compiled: bool) -> dict
         if node.outputs and node.output in wanted and node.output not in whole and is_movable(graph, node):
             parts = _merged(node.output, wanted[node.output])
             found = [boxes.operand_parts(node, box, is_compiled) for box in parts]
-            is_little = sum(_size(node.output, box) for box in parts) <= _MOST_SHARE * node.output.size
+            is_little = sum(_size(node.output, box) for box in parts) <= _MOST_SHARE * planned(
+                node.output.size
+            )
             if is_little and None not in found:
                 needed[node.output] = parts
                 requests = [request for each in found for request in each or ()]

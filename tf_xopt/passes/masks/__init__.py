@@ -1,34 +1,49 @@
 """Leaves out the blocks that a mask, a band or a piece of zeros blanks, forward and backward.
 
 `sheets` finds the values that share a masked matrix's rows and columns, `layout` divides them into blocks,
-and `bands` builds those. The splitter's emitter calls this on each graph that it builds.
+and `bands` builds those, if need be with `speculation`.
+The splitter's emitter calls this on each graph that it builds.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.search import Move, builder_at, improved, is_worth_a_move
 from tf_xopt.passes.context import Context
 from tf_xopt.passes.masks.bands import Bands
-from tf_xopt.passes.masks.layout import Divider, Layout
+from tf_xopt.passes.masks.layout import Divider
 from tf_xopt.passes.masks.sheets import Sheet, sheets_in
+from tf_xopt.passes.masks.speculation import Speculation, hoping
 from tf_xopt.rules import Kind, kind_of
+
+_FOR_BRANCHES = 0.1  # they are slow to compile, and not worth a small gain over an exact form
 
 
 def without_blank_blocks(graph: Graph, known: Known, context: Context, most_bands: int) -> Graph:
     """One graph, and none that is nested in it."""
 
+    def moves(sheet: Sheet) -> Iterator[Move]:
+        wanted = [*_to_put_together(graph, sheet), *(node.output for node in sheet.sinks)]
+        if not wanted:
+            return
+        for layout in Divider(sheet, known).layouts(most_bands):
+            bands = Bands(builder_at(sheet.seed.node, context), known, sheet, layout)
+            yield _move(sheet, {value: bands.whole(value) for value in wanted})
+        if any(value.op == "Softmax" for value in sheet.values):
+            hopeful = hoping(graph, known)
+            for layout in Divider(sheet, hopeful).layouts(most_bands):
+                if guess := Speculation(graph, known, hopeful, sheet, layout):
+                    bands = Bands(builder_at(sheet.seed.node, context), guess.known, sheet, layout)
+                    results = {x: guess.checked(bands, x, bands.whole(x)) for x in wanted}
+                    yield replace(_move(sheet, results), handicap=_FOR_BRANCHES)
+
     def finder(graph: Graph, context: Context) -> Iterator[Iterator[Move]]:
-        for sheets in costly_sheets(graph, known, context):
-            yield (
-                _move(context, known, sheet, layout, whole)
-                for sheet in sheets
-                if (whole := _to_put_together(graph, sheet)) or sheet.sinks
-                for layout in Divider(sheet, known).layouts(most_bands)
-            )
+        return (chain.from_iterable(map(moves, sheets)) for sheets in costly_sheets(graph, known, context))
 
     return improved(graph, context, [finder], most_rounds=1)
 
@@ -46,8 +61,6 @@ def _to_put_together(graph: Graph, sheet: Sheet) -> list[Value]:
     return sheet.needed_whole(graph) if has_product else []
 
 
-def _move(context: Context, known: Known, sheet: Sheet, layout: Layout, whole: list[Value]) -> Move:
-    bands = Bands(builder_at(sheet.seed.node, context), known, sheet, layout)
-    results = {value: bands.whole(value) for value in (*whole, *(node.output for node in sheet.sinks))}
+def _move(sheet: Sheet, results: dict[Value, Value]) -> Move:
     origin = sheet.seed.node.origin
     return Move(sheet.nodes, results, f"left out the blank blocks of {origin.op} {origin.name!r}")

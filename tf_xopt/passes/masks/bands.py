@@ -166,9 +166,13 @@ class Bands(Parts):
             whole = with_axes(value, {last: None}, box)
             made = builder.broadcast((yield value, whole), shape_of(value, whole))
             return boxes.read(builder, made, boxes.relative(box, whole) or ())
+        blocks = [with_axes(value, {last: run.columns}, box) for run in band.runs]
+        blocks = [block for block in blocks if self.known.constant(value, block) != 0]
+        if box not in blocks:
+            return self.filled(0, value)
         scores = []
-        for run in band.runs:
-            scores.append((yield node.inputs[0], with_axes(value, {last: run.columns}, box)))
+        for block in blocks:
+            scores.append((yield node.inputs[0], block))
         self.stand_for(node)
         scores = [builder.cast(x, x.dtype.accumulator) for x in scores]
         tops = [x if x.shape[last] == 1 else builder.reduce("Max", x, [last], True) for x in scores]
@@ -180,13 +184,13 @@ class Bands(Parts):
 
         def mass(i: int) -> Value:
             if scores[i] is tops[i]:
-                return builder.times(weights[i], len(band.runs[i].columns))
+                return builder.times(weights[i], shape_of(value, blocks[i])[last])
             return builder.map(
                 "Mul", weights[i], builder.reduce("Sum", builder.map("Exp", shifted(i)), [last], True)
             )
 
         total = builder.fold("AddV2", map(mass, range(len(scores))))
-        i = [run.columns for run in band.runs].index(box[last])
+        i = blocks.index(box)
         if node.op == "LogSoftmax":
             result = builder.map("Sub", builder.map("Sub", scores[i], top), builder.map("Log", total))
         else:

@@ -12,7 +12,7 @@ from tf_xopt.graph.ir import Value, post_order
 from tf_xopt.passes.algebra import boxes
 from tf_xopt.passes.algebra.known import SELECTS, Known, in_band
 from tf_xopt.passes.masks.sheets import Sheet, labels_of
-from tf_xopt.rules import rule_for
+from tf_xopt.rules import rule_for, traits
 
 LEAST_BAND = 64  # rows. A product with fewer is far from its peak
 _MOST_SEAMS = 32
@@ -67,7 +67,9 @@ class Divider:
     def __init__(self, sheet: Sheet, known: Known) -> None:
         self._sheet, self._known = sheet, known
         self._blankable = [x for x in sheet.values if known.patterns.get(x)]
-        self._maskings = [x for x in self._blankable if x.op in (*SELECTS, "Mul", "MatrixBandPart")]
+        self._maskings = [
+            x for x in self._blankable if x.op in (*SELECTS, *traits.ADDS, "Mul", "MatrixBandPart")
+        ]
         self._row_seams, self._column_seams = _seams(sheet, known)
         self._kind = functools.cache(self._kind_of)
 

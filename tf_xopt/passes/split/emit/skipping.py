@@ -19,6 +19,7 @@ from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.masks import costly_sheets, without_blank_blocks
 from tf_xopt.passes.masks.layout import Divider, worthwhile_counts
 from tf_xopt.passes.masks.sheets import Sheet
+from tf_xopt.passes.masks.speculation import hoping
 from tf_xopt.passes.split.plan.plan import Division
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.passes.split.tasks import Body
@@ -39,7 +40,7 @@ class Setting(NamedTuple):
     def within(self, graph: Graph) -> Callable[[Iterable[Value | None]], Setting]:
         """From values of that graph to the setting of a nested one whose parameters they are."""
         known = Known(graph, self.given)
-        return lambda values: Setting([x and known.fact(x) for x in values], self.copies)
+        return lambda values: Setting([known.fact(x) if x else None for x in values], self.copies)
 
 
 class Skipper:
@@ -126,7 +127,7 @@ class MaskedLoop:
     def _share_left(self, count: int) -> float:
         left = whole = 0.0
         for run in self._runs(count):
-            known = Known(self.trip, self.setting_on(run, count).given)
+            known = hoping(self.trip, Known(self.trip, self.setting_on(run, count).given))
             for sheets in self.places:
                 weight = sheets[0].seed.nbytes * len(run)
                 left += weight * min(Divider(s, known).least_share(self.most_copies // count) for s in sheets)
