@@ -24,19 +24,16 @@ class Picked:
     indices: Value
     is_batched: bool = False  # whether each position on the axis that is `Batch` has a list of its own
 
-    def __len__(self) -> int:
-        return planned(self.size)
-
     @property
     def size(self) -> Size:
         return size_of(self.indices.shape[self.is_batched :])
 
 
-@dataclass(frozen=True)
 class Batch:
     """The whole of an axis that a batched gather's lists lie along."""
 
 
+BATCH = Batch()
 Selection = range | Picked | Batch | None  # None is the whole axis
 Box = tuple[Selection, ...]
 
@@ -47,11 +44,12 @@ def everything(value: Value) -> Box:
 
 def box_of(value: Value, selections: Sequence[Selection]) -> Box:
     """Equal for equal parts."""
-    is_picked = any(isinstance(s, Picked) for s in selections)
-    return tuple(
-        None if s == whole(n) or (s == Batch() and not is_picked) else s
-        for s, n in zip(selections, value.shape)
-    )
+    is_picked = Picked in map(type, selections)
+    box = list(selections)
+    for axis, (s, n) in enumerate(zip(selections, value.shape)):
+        if s is not None and (s == whole(n) if type(s) is range else s is BATCH and not is_picked):
+            box[axis] = None
+    return tuple(box)
 
 
 def with_axes(value: Value, selections: dict[int, Selection], box: Box | None = None) -> Box:
@@ -86,7 +84,7 @@ def relative(inner: Box, outer: Box) -> Box | None:
     found: list[Selection] = []
     for ours, theirs in zip(inner, outer):
         if ours == theirs or theirs is None:
-            found.append(ours if theirs is None or ours == Batch() else None)
+            found.append(ours if theirs is None or ours is BATCH else None)
         elif isinstance(ours, range) and isinstance(theirs, range) and theirs.step == 1:
             if ours[0] not in theirs or ours[-1] not in theirs:
                 return None
@@ -101,7 +99,7 @@ def read(builder: Builder, x: Value, box: Box) -> Value:
     x = take_ranges(builder, x, ranges_of(x, box)) if any(isinstance(s, range) for s in box) else x
     for axis, picked in enumerate(box):
         if isinstance(picked, Picked) and picked.is_batched:
-            batch = box.index(Batch())
+            batch = box.index(BATCH)
             indices = builder.reshape(picked.indices, (x.shape[batch], picked.size))
             x = builder.gather(builder.move_axis(x, batch, 0), indices, axis + (axis < batch), 1)
             x = builder.move_axis(x, 0, batch)
@@ -236,7 +234,11 @@ def _picked_axis(box: Sequence[Selection]) -> int:
 
 def _is_complete(box: Sequence[Selection]) -> bool:
     """Whether a batched list has its batch axis."""
-    return Batch() in box or not any(isinstance(s, Picked) and s.is_batched for s in box)
+    return (
+        Picked not in map(type, box)
+        or BATCH in box
+        or not any(isinstance(s, Picked) and s.is_batched for s in box)
+    )
 
 
 def _shifted(run: range, map: Shift) -> range:

@@ -14,7 +14,7 @@ from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.algebra import boxes
-from tf_xopt.passes.algebra.boxes import Batch, Box, Picked, Selection, everything, shape_of
+from tf_xopt.passes.algebra.boxes import BATCH, Box, Picked, Selection, everything, shape_of
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.parts import Part, Parts, Steps
 from tf_xopt.passes.algebra.search import Move, builder_at, is_movable, is_worth_a_move
@@ -65,7 +65,7 @@ def _taken(graph: Graph, node: Node, context: Context) -> Part | None:
     if batch not in (0, 1) or (context.backend.profile.name == "gpu" and not context.backend.is_compiled):
         return None
     selections: dict[int, Selection] = {
-        **dict.fromkeys(range(batch), Batch()),
+        **dict.fromkeys(range(batch), BATCH),
         axis: Picked(indices, bool(batch)),
     }
     return table, boxes.with_axes(table, selections)

@@ -31,12 +31,13 @@ def without_blank_blocks(graph: Graph, known: Known, context: Context, most_band
         wanted = [*_to_put_together(graph, sheet), *(node.output for node in sheet.sinks)]
         if not wanted:
             return
-        for layout in Divider(sheet, known).layouts(most_bands):
+        exact = Divider(sheet, known).layouts(most_bands)
+        for layout in exact:
             bands = Bands(builder_at(sheet.seed.node, context), known, sheet, layout)
             yield _move(sheet, {value: bands.whole(value) for value in wanted})
         if any(value.op == "Softmax" for value in sheet.values):
             hopeful = hoping(graph, known)
-            for layout in Divider(sheet, hopeful).layouts(most_bands):
+            for layout in exact or Divider(sheet, hopeful).layouts(most_bands):
                 if guess := Speculation(graph, known, hopeful, sheet, layout):
                     bands = Bands(builder_at(sheet.seed.node, context), guess.known, sheet, layout)
                     results = {x: guess.checked(bands, x, bands.whole(x)) for x in wanted}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from tf_xopt.rules import rule_for, traits
 LEAST_BAND = 64  # rows. A product with fewer is far from its peak
 _MOST_SEAMS = 32
 _MOST_RUNS = 6
+_PROBES = 6
 _STEPS_PER_BAND, _LEAST_STEPS = 4, 64  # the ends of a run are looked for at so many columns
 _WORTH_DOUBLING = 0.92  # twice as many bands or phases must leave less than this share of the work
 _MOST_SHARE = 0.85
@@ -33,6 +35,7 @@ class Band(NamedTuple):
 
 
 Layout = tuple[Band, ...]
+_Numbers = tuple[float | None, ...]
 
 
 def worthwhile_counts(share_left: Callable[[int], float], most: int) -> list[int]:
@@ -52,17 +55,6 @@ def even_cuts(length: int, count: int) -> list[int]:
     return sorted({*(round(i * length / count / grain) * grain for i in range(count)), length})
 
 
-class _Kind(NamedTuple):
-    """What is known on a block: of each masked value, and of each mask."""
-
-    blanks: tuple[float | None, ...]
-    masks: tuple[bool | None, ...]
-
-    @property
-    def is_blank(self) -> bool:
-        return any(number is not None for number in self.blanks)
-
-
 class Divider:
     def __init__(self, sheet: Sheet, known: Known) -> None:
         self._sheet, self._known = sheet, known
@@ -71,28 +63,23 @@ class Divider:
             x for x in self._blankable if x.op in (*SELECTS, *traits.ADDS, "Mul", "MatrixBandPart")
         ]
         self._row_seams, self._column_seams = _seams(sheet, known)
-        self._kind = functools.cache(self._kind_of)
+        self._layout = functools.cache(self._laid_out)
 
     def layouts(self, most_bands: int) -> list[Layout]:
         """Those worth pricing, the simplest first."""
-        counts = [count for count in self._counts(most_bands)[-2:] if self._share(count) <= _MOST_SHARE]
+        counts = worthwhile_counts(self.share_left, min(most_bands, self._sheet.shape[0] // LEAST_BAND))
+        counts = [count for count in counts[-2:] if self.share_left(count) <= _MOST_SHARE]
         return list(dict.fromkeys(self._layout(count, drops) for drops in (False, True) for count in counts))
 
-    def least_share(self, most_bands: int) -> float:
-        """Of the entries, that any of the layouts leaves to compute."""
-        return self._share(self._counts(most_bands)[-1])
-
-    def _counts(self, most_bands: int) -> list[int]:
-        return worthwhile_counts(self._share, min(most_bands, self._sheet.shape[0] // LEAST_BAND))
-
-    def _share(self, count: int) -> float:
-        bands = self._layout(count, drops_masks=False)
+    def share_left(self, count: int) -> float:
+        """Of the entries, with so many bands."""
+        bands = self._layout(count, False)
         area = sum(
             len(band.rows) * len(run.columns) for band in bands for run in band.runs if not run.is_blank
         )
         return area / math.prod(self._sheet.shape)
 
-    def _layout(self, count: int, drops_masks: bool) -> Layout:
+    def _laid_out(self, count: int, drops_masks: bool) -> Layout:
         """With `drops_masks`, the columns that a mask leaves whole are a run of their own."""
         height, width = self._sheet.shape
         steps = min(max(count * _STEPS_PER_BAND, _LEAST_STEPS), max(1, width // 2))
@@ -107,39 +94,55 @@ class Divider:
         return tuple(bands)
 
     def _runs(self, rows: range, cuts: Sequence[int], drops_masks: bool) -> tuple[Run, ...]:
-        """Columns are halved until all is known of them, or down to the cuts."""
-        runs: list[Run] = []
-        pending, last = [cuts], None
-        while pending:
-            ends = pending.pop()
-            kind = self._kind(rows, range(ends[0], ends[-1]))
-            is_settled = None not in kind.blanks or (kind.masks and None not in kind.masks)
-            if len(ends) > 2 and not is_settled:
-                pending += [ends[len(ends) // 2 :], ends[: len(ends) // 2 + 1]]
-                continue
-            kind = kind if drops_masks else kind._replace(masks=())
-            start = runs.pop().columns.start if kind == last else ends[0]
-            runs.append(Run(range(start, ends[-1]), kind.is_blank))
-            last = kind
+        blank = list(_uniform_runs(cuts, functools.partial(self._blanks, rows), self._column_seams))
+        ends = {cuts[0], cuts[-1], *(end for run in blank for end in (run.start, run.stop))}
+        for start, stop in itertools.pairwise(sorted(ends)) if drops_masks else ():
+            if range(start, stop) not in blank:
+                inner = [cut for cut in cuts if start <= cut <= stop]
+                whole = _uniform_runs(inner, functools.partial(self._masks, rows), self._column_seams)
+                ends.update(end for run in whole for end in (run.start, run.stop))
+        runs = [Run(run, run in blank) for run in itertools.starmap(range, itertools.pairwise(sorted(ends)))]
         return tuple(runs) if len(runs) <= _MOST_RUNS else (Run(range(cuts[-1]), False),)
 
-    def _kind_of(self, rows: range, columns: range) -> _Kind:
-        known = self._known
+    def _box(self, x: Value, rows: range, columns: range) -> boxes.Box:
+        return boxes.with_axes(x, dict(zip(self._sheet.values[x], (rows, columns))))
 
-        def box(x: Value) -> boxes.Box:
-            return boxes.with_axes(x, dict(zip(self._sheet.values[x], (rows, columns))))
+    def _blanks(self, rows: range, columns: range) -> _Numbers:
+        """What each of the masked values is in a block."""
+        return tuple(self._known.constant(x, self._box(x, rows, columns)) for x in self._blankable)
 
-        def masks(x: Value) -> Iterator[bool | None]:
+    def _masks(self, rows: range, columns: range) -> _Numbers:
+        """What each of the masks is."""
+        found: list[float | None] = []
+        for x in self._maskings:
+            box = self._box(x, rows, columns)
             if x.op == "MatrixBandPart":
-                always, ever = in_band(x.node, box(x))
-                yield bool(always) if always == ever else None
-            for operand, part in boxes.operand_parts(x.node, box(x), True) or ():
-                if operand.size > 1 and known.patterns.get(operand) and operand not in self._sheet.values:
-                    number = known.constant(operand, part)
-                    yield None if number is None else bool(number)
+                found.append(in_band(x.node, box)[0] or None)
+            parts = boxes.operand_parts(x.node, box, True) or ()
+            found += [self._known.constant(*part) for part in parts if self._known.patterns.get(part[0])]
+        return tuple(found)
 
-        blanks = tuple(known.constant(x, box(x)) for x in self._blankable)
-        return _Kind(blanks, tuple(truth for x in self._maskings for truth in masks(x)))
+
+def _uniform_runs(
+    cuts: Sequence[int], known: Callable[[range], _Numbers], seams: set[int]
+) -> Iterator[range]:
+    """Runs on which anything is known. A few steps are tried, and each such one is extended by bisection."""
+    steps, done = len(cuts) - 1, 0
+    tried = {
+        *(i * (steps - 1) // _PROBES for i in range(_PROBES + 1)),
+        *(i for i in range(steps) if cuts[i] in seams),
+    }
+    for step in sorted(tried):
+        numbers = known(range(cuts[step], cuts[step + 1])) if step >= done else ()
+        if any(number is not None for number in numbers):
+            start, done = _extended(cuts, step, done, lambda run: known(run) == numbers)  # noqa: B023
+            yield range(cuts[start], cuts[done])
+
+
+def _extended(cuts: Sequence[int], step: int, least: int, holds: Callable[[range], bool]) -> tuple[int, int]:
+    """The positions among the cuts of the ends of the longest run around a step."""
+    start = bisect_left(cuts, True, least, step, key=lambda cut: holds(range(cut, cuts[step + 1])))
+    return start, bisect_left(cuts, True, step + 2, key=lambda cut: not holds(range(cuts[start], cut))) - 1
 
 
 def _with_seams(cuts: list[int], seams: set[int]) -> list[int]:

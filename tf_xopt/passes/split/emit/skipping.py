@@ -7,6 +7,7 @@ phases, each with a body for just the columns that its trips can reach.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -115,8 +116,7 @@ class MaskedLoop:
 
     def phases(self, build: Callable[[Setting], Graph]) -> list[tuple[int, int, Graph]]:
         """For each, its trips, the trip before which it ends, and what `build` gives for it."""
-        count = worthwhile_counts(self._share_left, min(self.most_copies, self.trips // _LEAST_TRIPS))[-1]
-        changes = self.skipper.changes
+        count, changes = self._count(), self.skipper.changes
         built = [(len(run), run.stop, build(self.setting_on(run, count))) for run in self._runs(count)]
         return built if self.skipper.changes > changes else [(self.trips, self.trips, built[0][2])]
 
@@ -124,12 +124,20 @@ class MaskedLoop:
         ends = (self.trips * phase // count for phase in range(count + 1))
         return list(itertools.starmap(range, itertools.pairwise(ends)))
 
-    def _share_left(self, count: int) -> float:
-        left = whole = 0.0
-        for run in self._runs(count):
-            known = hoping(self.trip, Known(self.trip, self.setting_on(run, count).given))
-            for sheets in self.places:
-                weight = sheets[0].seed.nbytes * len(run)
-                left += weight * min(Divider(s, known).least_share(self.most_copies // count) for s in sheets)
-                whole += weight
-        return left / whole
+    def _count(self) -> int:
+        """Phases cannot help unless a single trip leaves out more than all trips together do."""
+        most = min(self.most_copies, self.trips // _LEAST_TRIPS)
+        ends = (range(trip, trip + 1) for trip in (0, self.trips - 1))
+        if most < 2 or min(map(self._share_left, ends)) >= self._share_left(range(self.trips)):
+            return 1
+
+        def share_left(count: int) -> float:
+            return sum(len(run) * self._share_left(run) for run in self._runs(count)) / self.trips
+
+        return worthwhile_counts(share_left, most)[-1]
+
+    def _share_left(self, trips: range) -> float:
+        known = hoping(self.trip, Known(self.trip, self.setting_on(trips, 1).given))
+        weights = [sheets[0].seed.nbytes for sheets in self.places]
+        shares = (min(Divider(sheet, known).share_left(1) for sheet in sheets) for sheets in self.places)
+        return sum(map(operator.mul, weights, shares)) / sum(weights)

@@ -20,7 +20,7 @@ from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.passes.split.prepare.comparisons import Pins
 from tf_xopt.passes.split.prepare.stored_values import FOR_TILES
 from tf_xopt.passes.split.tasks import Body
-from tf_xopt.rules import rule_for, traits
+from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.rule import why_no_rule
 
 # Where memory does not call for loops, they must promise to take at most this share of the time.
@@ -86,6 +86,16 @@ def _in_updates(graph: Graph, backend: Backend) -> set[Value]:
     operands = [node.inputs[1] for node in graph.nodes if node.op in traits.ADDS_TO_VARIABLE]
     views = heap_of(graph, backend).views if operands else {}
     return set(post_order(operands, lambda value: views.get(value, ())))
+
+
+def _made_from_indices(graph: Graph) -> set[Value]:
+    """Such as a causal mask. It is fused into its readers' tiles, and may then be left out of most."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        is_cheap = kind_of(node) in (Kind.ELEMENTWISE, Kind.BROADCAST, Kind.RESHAPE, Kind.MOVE)
+        if is_cheap and all(x in found or x.contents is not None for x in node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 @dataclass
@@ -170,6 +180,7 @@ class _Chooser:
     def __init__(self, pins: Pins, limits: Limits, backend: Backend, grouper: Grouper) -> None:
         self._pins, self._limits, self._backend, self._grouper = pins, limits, backend, grouper
         self._fused = fused_values(pins.graph, backend)
+        self._from_indices = _made_from_indices(pins.graph)
         self.body = functools.cache(lambda group: group.body(grouper.tasks))
         self._models: dict[Hashable, LoopModel] = {}
         self._best_seconds = functools.cache(
@@ -187,7 +198,10 @@ class _Chooser:
         """Tries no recipes, all of them, and all but those of the few largest sizes that may be stored."""
         storable = sorted({value.nbytes for value in part if value.nbytes <= self._limits.cap}, reverse=True)
         largest_stored = [*storable[:_MOST_ALTERNATIVES], -math.inf]
-        options = [self._group([v for v in part if v.nbytes > size]) for size in largest_stored]
+        options = [
+            self._group([v for v in part if v.nbytes > size or v in self._from_indices])
+            for size in largest_stored
+        ]
         best = self._best_of(part, [Grouping([], set(), {}), *options])
         for value in self._computed_repeatedly(best)[:_MOST_ALTERNATIVES]:
             trial = self._group([v for v in part if v in best.recipes and v is not value])
@@ -262,6 +276,7 @@ class _Chooser:
             )
             for value in node.outputs
             if value in grouping.recipes and value.nbytes <= self._limits.cap and value not in fallbacks
+            if value not in self._from_indices
             if any(counts[reader] == 1 for reader in graph.consumers[value])
         ]
         values.reverse()  # the latest of equals first
