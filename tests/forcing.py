@@ -5,11 +5,6 @@ from dataclasses import replace
 from unittest import mock
 
 from tf_xopt import pipeline
-from tf_xopt.graph.extents import planned
-from tf_xopt.passes.algebra import search
-from tf_xopt.passes.masks import layout
-from tf_xopt.passes.split.emit import skipping
-from tf_xopt.rules import Kind, rule_for
 
 _optimize = pipeline.optimize
 
@@ -28,6 +23,12 @@ def always_rewritten():
 @contextmanager
 def eager_algebra():
     """Algebra, symmetry and masks take any saving in the arithmetic of products, at any size."""
+    # The generator also tests older releases, which lack these.
+    from tf_xopt.graph.extents import planned
+    from tf_xopt.passes.algebra import search
+    from tf_xopt.passes.masks import layout
+    from tf_xopt.passes.split.emit import skipping
+    from tf_xopt.rules import Kind, rule_for
 
     def seconds(graph, nodes, backend):
         rules = filter(None, map(rule_for, nodes))

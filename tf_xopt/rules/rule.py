@@ -288,6 +288,16 @@ def broadcast_labels(shape: Shape, result: Shape) -> Labels:
     return tuple([offset + axis if n == result[offset + axis] else None for axis, n in enumerate(shape)])
 
 
+def aligned(builder: Builder, x: Value, labels: Labels, wanted: Labels) -> Value:
+    """Shaped to broadcast against a value with the `wanted` labels, which include those of its long axes."""
+    own = [label for label, n in zip(labels, x.shape) if n != 1]
+    sizes = [n for n in x.shape if n != 1]
+    moved = builder.transpose(
+        builder.reshape(x, sizes), [own.index(label) for label in wanted if label in own]
+    )
+    return builder.reshape(moved, [sizes[own.index(label)] if label in own else 1 for label in wanted])
+
+
 def with_shape_operand(position: int) -> Callable[[Tile], Sequence[Value]]:
     """The hook for an op that takes its result's shape as an operand."""
 

@@ -8,7 +8,7 @@ from tf_xopt.graph.ops import Builder, with_dim
 from tf_xopt.graph.types import INT64
 from tf_xopt.rules import traits
 from tf_xopt.rules.bounds import is_below, zeros_or_error
-from tf_xopt.rules.rule import Kind, Rule, Tile, axes, describes
+from tf_xopt.rules.rule import Kind, Rule, Tile, axes, describes, index_type
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
 DENSE_ENTROPY, SPARSE_ENTROPY = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
@@ -62,9 +62,10 @@ def _cross_entropy(node: Node) -> Rule | None:
 
 def is_at(builder: Builder, x: Value, positions: Value, axis: int) -> Value:
     """A mask that is true at one position on each line along `axis`."""
-    along = builder.along(builder.iota(x.shape[axis], INT64), axis, x.rank)
+    dtype = index_type(x.shape[axis]) if positions.dtype.size <= 4 else INT64
+    along = builder.along(builder.iota(x.shape[axis], dtype), axis, x.rank)
     return builder.map(
-        "Equal", along, builder.reshape(builder.cast(positions, INT64), with_dim(x.shape, axis, 1))
+        "Equal", along, builder.reshape(builder.cast(positions, dtype), with_dim(x.shape, axis, 1))
     )
 
 

@@ -20,7 +20,7 @@ from tf_xopt.backends.xla_cpu.counters import with_fenced_counters
 from tf_xopt.backends.xla_cpu.fences import with_fenced_reductions
 from tf_xopt.backends.xla_cpu.folding import with_folded_products
 from tf_xopt.backends.xla_cpu.pooling import with_late_indices
-from tf_xopt.backends.xla_cpu.products import with_fast_products
+from tf_xopt.backends.xla_cpu.products import with_fast_products, with_plain_matrices
 from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
@@ -120,6 +120,7 @@ class XlaCpu(Xla):
             Lowering(with_fast_convolutions, Place.TRIP),
             selection.two_levels(lambda node: node.output.dtype in ("float32", "float64")),
             Lowering(with_fast_products, Place.OUTSIDE | Place.BODY, takes_memory=True),
+            Lowering(with_plain_matrices, Place.BODY),
             Lowering(with_folded_products, Place.BODY),
             Lowering(with_fenced_reductions, Place.BODY),
             Lowering(with_fenced_counters, Place.OUTSIDE | Place.BODY),

@@ -40,6 +40,9 @@ def _to_fence(graph: Graph, node: Node) -> Value | None:
         return None
     if node.op in NORMALISES_ROWS or (kind_of(x.node) is Kind.CONTRACTION and _is_shared(graph, x)):
         return x
+    # It is stored for its maximum. Its other reader, as in a softmax, would still compute it again.
+    if node.op == "Max" and _is_shared(graph, x):
+        return x
     kinds = [kind_of(value.node) for value in _made_only_for(graph, x) if value.op not in ALIAS]
     # The library does well when it reduces a matrix product's blocks as it makes them.
     if Kind.CONTRACTION in kinds or kinds.count(Kind.ELEMENTWISE) <= _MOST_LIBRARY_OPS[x.dtype]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from tf_xopt.backends.backend import Site
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.rewriter import Replacement, Rewriter
+from tf_xopt.graph.rewriter import Replacement, Rewriter, replace_where
 from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.contractions import sums_along_rows
 from tf_xopt.rules.rule import Label
@@ -31,6 +31,33 @@ def with_fast_products(graph: Graph, site: Site) -> Graph:
     return rewriter.run(visit)
 
 
+def with_plain_matrices(graph: Graph, site: Site) -> Graph:
+    """XLA transposes an einsum's operand in a slow step of its own, where the kernel would for a MatMul."""
+
+    def is_of_two_matrices(node: Node) -> bool:
+        if node.op != "Einsum" or not _is_large(node) or max(x.rank for x in node.inputs) == 2:
+            return False
+        a, b, result = _terms(node)
+        return len(a) == len(b) == len(result) == len({*a} ^ {*b}) == len({*result} & ({*a} ^ {*b})) == 2
+
+    def multiplied(builder: Builder, node: Node, inputs: list[Value]) -> Value:
+        *terms, (row, column) = _terms(node)
+        matrices = [builder.reshape(x, [n for n in x.shape if n > 1]) for x in inputs]
+        (a, left), (b, right) = sorted(zip(matrices, terms), key=lambda pair: row not in pair[1])
+        product = builder.op("MatMul", a, b, transpose_a=left[0] != row, transpose_b=right[1] != column)
+        return builder.reshape(product, node.output.shape)
+
+    return replace_where(graph, is_of_two_matrices, multiplied)
+
+
+def _is_large(node: Node) -> bool:
+    rule = rule_for(node)
+    is_product = rule and rule.kind is Kind.CONTRACTION and len(node.inputs) == 2
+    return bool(rule and is_product and rule.flops >= _LEAST_FLOPS) and all(
+        len(set(term)) == len(term) for term in _terms(node)
+    )
+
+
 def _terms(node: Node) -> list[list[Label]]:
     """The indices of both operands and of the result, less those of size 1."""
     rule = rule_for(node)
@@ -41,10 +68,10 @@ def _terms(node: Node) -> list[list[Label]]:
 
 def _is_slow(node: Node) -> bool:
     rule = rule_for(node)
-    if not rule or rule.kind is not Kind.CONTRACTION or len(node.inputs) != 2 or rule.flops < _LEAST_FLOPS:
+    if not rule or not _is_large(node):
         return False
-    a, b, result = terms = _terms(node)
-    is_plain = all(len(set(term)) == len(term) for term in terms) and set(a) ^ set(b) <= set(result)
+    a, b, result = _terms(node)
+    is_plain = set(a) ^ set(b) <= set(result)
     depth = rule.flops // (2 * node.output.size)
     sides = [depth, *(rule.flops // (2 * x.size) for x in node.inputs)]
     is_real = node.output.dtype in ("float32", "float64")

@@ -66,9 +66,7 @@ class Products:
         order = best_order(given, kept & Term().union(*given), self._sizes, most_bytes / self._dtype.size)
         is_safe = not self._keeps_range or (is_last and len(operands) <= 2)
         scaled = () if is_safe else terms_to_scale(order, self._sizes, self._dtype, self._context)
-        made = [
-            x._replace(tensor=tensors.summed(builder, x.tensor, t)) for x, t in zip(operands, order.terms)
-        ]
+        made = [self._summed(x, term) for x, term in zip(operands, order.terms)]
 
         def in_range(number: int) -> Operand:
             tensor, exponent, _ = made[number]
@@ -112,6 +110,16 @@ class Products:
         value = unscaled(builder, Scaled(tensors.aligned(builder, tensor, output), exponent))
         value = builder.map("Neg", value) if is_negated else value
         return builder.broadcast(builder.cast(value, like.dtype), like.shape)
+
+    def _summed(self, operand: Operand, kept: Term) -> Operand:
+        """Over the indices that no other operand has."""
+        tensor, exponent, is_negated = operand
+        if kept.issuperset(tensor.indices):
+            return operand
+        value, exponent = self._near_one(Scaled(tensor.value, exponent))
+        return Operand(
+            tensors.summed(self._builder, tensor._replace(value=value), kept), exponent, is_negated
+        )
 
     def _near_one(self, x: Scaled) -> Scaled:
         return near_one(self._builder, x) if self._keeps_range else x

@@ -21,7 +21,6 @@ from tf_xopt.passes.masks.sheets import Sheet
 from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.rule import Label
 from tf_xopt.rules.softmax import SOFTMAXES
-from tf_xopt.rules.statistics import finite_or_zero
 
 
 class Bands(Parts):
@@ -158,11 +157,10 @@ class Bands(Parts):
         return builder.pad(full[filled[0]], margins)
 
     def _of_softmax(self, value: Value, box: Box) -> Steps:
-        """Each run has its own maximum and sum, as in FlashAttention, and the runs are then weighted."""
         builder, node, last = self.builder, value.node, value.rank - 1
         rows, columns = self._sheet.values[value]
         band = self._band_of(box[rows])
-        if columns != last or not band or box[last] not in [run.columns for run in band.runs]:
+        if columns != last or not band or all(box[last] != run.columns for run in band.runs):
             whole = with_axes(value, {last: None}, box)
             made = builder.broadcast((yield value, whole), shape_of(value, whole))
             return boxes.read(builder, made, boxes.relative(box, whole) or ())
@@ -175,26 +173,16 @@ class Bands(Parts):
             scores.append((yield node.inputs[0], block))
         self.stand_for(node)
         scores = [builder.cast(x, x.dtype.accumulator) for x in scores]
-        tops = [x if x.shape[last] == 1 else builder.reduce("Max", x, [last], True) for x in scores]
-        top = builder.fold("Maximum", tops)
-        weights = [builder.map("Exp", builder.map("Sub", own, top)) for own in tops]
-
-        def shifted(i: int) -> Value:
-            return builder.map("Sub", scores[i], finite_or_zero(builder, tops[i]))
-
-        def mass(i: int) -> Value:
-            if scores[i] is tops[i]:
-                return builder.times(weights[i], shape_of(value, blocks[i])[last])
-            return builder.map(
-                "Mul", weights[i], builder.reduce("Sum", builder.map("Exp", shifted(i)), [last], True)
+        top = builder.fold("Maximum", [uniform.reduced(builder, "Max", x, [last]) for x in scores])
+        shifted = [builder.map("Sub", x, top) for x in scores]
+        masses = (
+            builder.times(
+                uniform.reduced(builder, "Sum", builder.map("Exp", x), [last]),
+                shape_of(value, block)[last] // x.shape[last],
             )
-
-        total = builder.fold("AddV2", map(mass, range(len(scores))))
-        i = blocks.index(box)
+            for x, block in zip(shifted, blocks)
+        )
+        total, own = builder.fold("AddV2", masses), shifted[blocks.index(box)]
         if node.op == "LogSoftmax":
-            result = builder.map("Sub", builder.map("Sub", scores[i], top), builder.map("Log", total))
-        else:
-            result = builder.map("RealDiv", weights[i], total)
-            if scores[i] is not tops[i]:
-                result = builder.map("Mul", builder.map("Exp", shifted(i)), result)
-        return builder.cast(result, value.dtype)
+            return builder.cast(builder.map("Sub", own, builder.map("Log", total)), value.dtype)
+        return builder.cast(builder.map("RealDiv", builder.map("Exp", own), total), value.dtype)

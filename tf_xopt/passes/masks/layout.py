@@ -20,7 +20,7 @@ _MOST_SEAMS = 32
 _MOST_RUNS = 6
 _PROBES = 6
 _STEPS_PER_BAND, _LEAST_STEPS = 4, 64  # the ends of a run are looked for at so many columns
-_WORTH_DOUBLING = 0.92  # twice as many bands or phases must leave less than this share of the work
+_SAVED_PER_OP = 0.001  # the share of the work that pays for compiling one more op
 _MOST_SHARE = 0.85
 
 
@@ -38,11 +38,11 @@ Layout = tuple[Band, ...]
 _Numbers = tuple[float | None, ...]
 
 
-def worthwhile_counts(share_left: Callable[[int], float], most: int) -> list[int]:
-    """Powers of two from 1, each of which leaves clearly less of the work than the one before."""
+def worthwhile_counts(share_left: Callable[[int], float], most: int, ops: int) -> list[int]:
+    """Numbers of bands or phases, each of which saves enough for its further copies of so many ops."""
     found, best = [1], share_left(1)
-    for count in (2**power for power in range(1, most.bit_length())):
-        if (share := share_left(count)) < _WORTH_DOUBLING * best:
+    for count in sorted({*(2**power for power in range(1, most.bit_length())), most} - {0, 1}):
+        if (share := share_left(count)) < best * (1 - _SAVED_PER_OP * ops * (count - found[-1])):
             found, best = [*found, count], share
         elif best <= _MOST_SHARE:
             break
@@ -67,8 +67,10 @@ class Divider:
 
     def layouts(self, most_bands: int) -> list[Layout]:
         """Those worth pricing, the simplest first."""
-        counts = worthwhile_counts(self.share_left, min(most_bands, self._sheet.shape[0] // LEAST_BAND))
-        counts = [count for count in counts[-2:] if self.share_left(count) <= _MOST_SHARE]
+        counts = worthwhile_counts(
+            self.share_left, min(most_bands, self._sheet.shape[0] // LEAST_BAND), len(self._sheet.nodes)
+        )
+        counts = [count for count in counts[-3:] if self.share_left(count) <= _MOST_SHARE]
         return list(dict.fromkeys(self._layout(count, drops) for drops in (False, True) for count in counts))
 
     def share_left(self, count: int) -> float:

@@ -18,6 +18,7 @@ from tf_xopt.passes.algebra import boxes
 from tf_xopt.passes.algebra.boxes import Box, with_axes
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.parts import Part, Parts
+from tf_xopt.passes.masks import uniform
 from tf_xopt.passes.masks.layout import Layout
 from tf_xopt.passes.masks.sheets import Sheet
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
@@ -96,7 +97,7 @@ class Speculation:
                 continue
             scores, dtype = softmax.node.inputs[0], softmax.dtype.accumulator
             runs = [builder.cast(parts.of(scores, box), dtype) for box in kept]
-            top = builder.fold("Maximum", [builder.reduce("Max", x, [x.rank - 1], True) for x in runs])
+            top = builder.fold("Maximum", [uniform.reduced(builder, "Max", x, [x.rank - 1]) for x in runs])
             for box in gone:
                 bound = _Bounds(builder, softmax, parts.of(scores, box)).upper
                 rounded = [builder.times(bound, 1 + sign * _ROUNDING) for sign in (-1, 1)]

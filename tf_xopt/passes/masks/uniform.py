@@ -1,24 +1,29 @@
-"""Sums of products in which an operand does not change along a summed axis: Σⱼ u·vⱼ = (n·u)·mean(v).
+"""Sums of products in which an operand does not change along a summed axis: Σⱼ u·vⱼ = (m·u)·Σⱼ(vⱼ/m).
 
-A mean is in range wherever its terms are, which their sum need not be.
+With m a power of two, no less than the number of terms, this is exact and the sum is in range.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tf_xopt.graph.extents import Size, size_of
+from tf_xopt.graph.extents import Size, planned, size_of
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder, broadcast_shape, with_dim
 from tf_xopt.graph.types import Shape, TensorType
 from tf_xopt.rules import Kind, Rule, rule_for
-from tf_xopt.rules.rule import Label, Labels
+from tf_xopt.rules.rule import Label, Labels, aligned
 
 _DEEPEST = 8
 
 
 def common_shape(values: Sequence[Value]) -> Shape:
     return broadcast_shape(x.shape for x in values)
+
+
+def reduced(builder: Builder, op: str, x: Value, axes: Sequence[int]) -> Value:
+    """Along those of the axes that it has. They are kept."""
+    return builder.reduce(op, x, [axis for axis in axes if x.shape[axis] != 1], keep_dims=True)
 
 
 def contracted(
@@ -39,14 +44,20 @@ def contracted(
         is_alone = len(having) == 1 and (is_blank or len(operands) > 1)
         if is_alone and operands[0].dtype.is_inexact:
             [i] = having
-            operands[i] = _mean(builder, operands[i], rule.operands[i].index(label), _DEEPEST * is_blank)
-            counts.append(lengths[label])
+            operands[i] = _scaled_sum(
+                builder, operands[i], rule.operands[i].index(label), _DEEPEST * is_blank
+            )
+            counts.append(_power_above(lengths[label]))
         elif not having:
             counts.append(lengths[label])
     if counts:
         smallest = min(range(len(operands)), key=lambda i: operands[i].size)
         operands[smallest] = builder.times(operands[smallest], size_of(counts))
     return _applied(builder, node, rule, operands)
+
+
+def _power_above(length: Size) -> int:
+    return 2 ** (planned(length) - 1).bit_length()
 
 
 def _long(x: Value, labels: Labels) -> list[Label]:
@@ -75,18 +86,13 @@ def _applied(builder: Builder, node: Node, rule: Rule, operands: Sequence[Value]
     kept = [label for label in rule.results[0] if label in sizes]
     if any(label in rule.reduced for term in terms for label in term):
         return builder.reshape(builder.einsum(squeezed, terms, kept), shape)
-    aligned = (
-        builder.reshape(
-            builder.transpose(x, [term.index(label) for label in kept if label in term]),
-            [n if label in term else 1 for label, n in zip(rule.results[0], shape)],
-        )
-        for x, term in zip(squeezed, terms)
+    return builder.fold(
+        "Mul", (aligned(builder, x, k, rule.results[0]) for x, k in zip(operands, rule.operands))
     )
-    return builder.fold("Mul", aligned)
 
 
-def _mean(builder: Builder, x: Value, axis: int, depth: int) -> Value:
-    """Along one axis, which is kept. It is taken of the operands, up to `depth` ops back, where it can be."""
+def _scaled_sum(builder: Builder, x: Value, axis: int, depth: int) -> Value:
+    """Σⱼ(vⱼ/m) along one axis, which is kept. It is moved into the operands, up to `depth` ops back."""
     node, rule = x.node, rule_for(x.node)
     label = rule.results[0][axis] if rule and depth and node in builder.nodes else None
     having = [
@@ -99,12 +105,12 @@ def _mean(builder: Builder, x: Value, axis: int, depth: int) -> Value:
         is_linear = is_cast or node.op == "Mul" or (node.op == "RealDiv" and i == 0)
         is_view = rule.kind in (Kind.TRANSPOSE, Kind.RESHAPE) and inputs[0].shape[own] == x.shape[axis]
         if is_linear or is_view or rule.kind is Kind.CONTRACTION:
-            inputs[i] = _mean(builder, inputs[i], own, depth - 1)
+            inputs[i] = _scaled_sum(builder, inputs[i], own, depth - 1)
             shape = with_dim(x.shape, axis, 1)
             if rule.kind is Kind.CONTRACTION:
                 return _applied(builder, node, rule, inputs)
             if rule.kind is Kind.RESHAPE:
                 return builder.reshape(inputs[0], shape)
             return builder.add(node.op, inputs, [TensorType(x.dtype, shape)], **node.attrs).output
-    terms = builder.map("RealDiv", builder.cast(x, x.dtype.accumulator), x.shape[axis])
+    terms = builder.map("RealDiv", builder.cast(x, x.dtype.accumulator), _power_above(x.shape[axis]))
     return builder.cast(builder.reduce("Sum", terms, [axis], keep_dims=True), x.dtype)

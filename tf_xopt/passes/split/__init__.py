@@ -17,6 +17,7 @@ from tf_xopt.passes.split.emit.keeping import with_barriers
 from tf_xopt.passes.split.emit.skipping import Skipper
 from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.planner import Planner
+from tf_xopt.passes.split.prepare.categorical import with_searched_draws
 from tf_xopt.passes.split.prepare.stored_values import with_aliases_to_tile
 
 _MOST_REPLANS = 3
@@ -78,6 +79,7 @@ def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> t
 
 
 def _before_planning(graph: Graph, context: Context) -> Graph:
+    graph = with_searched_draws(graph, context)
     graph = context.backend.before_planning(graph, context.limit, context.rewrote)
     return with_aliases_to_tile(graph, context.limit, context.backend)
 

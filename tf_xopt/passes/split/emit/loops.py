@@ -57,6 +57,8 @@ class WhileLoop:
 
     def finish(self, phases: Sequence[Phase]) -> Node:
         rewriter, operands, changing = self._rewriter, self._operands, 1 + sum(self._widths)
+        if rewriter.is_compiled and len(phases) > 1:  # XLA would copy a constant into each, and fold it there
+            operands = [rewriter.fenced(x) if x.op == "Const" and x.contents is None else x for x in operands]
         for trips, condition, body in phases:
             node = rewriter.add(
                 "StatelessWhile",

@@ -58,10 +58,9 @@ class Skipper:
         for inner, setting in pending:
             known = Known(inner, setting.given) if setting.given else Known.of(inner)
             nodes = {node for sheets in costly_sheets(inner, known, context) for node in sheets[0].nodes}
-            share = nodes and search.seconds(inner, nodes, backend) / search.seconds(
-                inner, inner.nodes, backend
-            )
-            count += len(nodes) if share and share >= LEAST_SHARE else 0
+            if nodes:
+                own, whole = (search.seconds(inner, some, backend) for some in (nodes, inner.nodes))
+                count += len(nodes) * (own >= LEAST_SHARE * whole)
             runners = {subgraph: node for node in inner.nodes for subgraph in node.subgraphs}
             pending += [(g, Setting(list(map(known.fact, n.passed_inputs)))) for g, n in runners.items()]
         copies = min(_MOST_COPIES, _MOST_OPS // max(count, 1))
@@ -134,7 +133,7 @@ class MaskedLoop:
         def share_left(count: int) -> float:
             return sum(len(run) * self._share_left(run) for run in self._runs(count)) / self.trips
 
-        return worthwhile_counts(share_left, most)[-1]
+        return worthwhile_counts(share_left, most, sum(len(sheets[0].nodes) for sheets in self.places))[-1]
 
     def _share_left(self, trips: range) -> float:
         known = hoping(self.trip, Known(self.trip, self.setting_on(trips, 1).given))

@@ -175,5 +175,6 @@ class Planner:
             )
             if decomposed is choice.graph:
                 break
+            decomposed = with_aliases_to_tile(decomposed, budget, self.backend)
             choice = choose_consistently(decomposed, limits, self.backend, self.merges_loops)
         return choice

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import heap_of
-from tf_xopt.cost.timing import fused_values, seconds_when_whole
+from tf_xopt.cost.timing import fused_values, pooled, seconds_when_whole
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.split.plan.group import Group
@@ -238,7 +238,11 @@ class _Chooser:
             node for node in nodes if node not in sinks and not grouping.recipes.issuperset(node.outputs)
         ]
         excess += sum(size for node in whole if (size := self._scratch_to_cut(node)) > limits.cap)
-        return excess, seconds_when_whole(whole, fused, self._backend)
+        # Loops must gain on the plain allocator, and not lose on one that keeps its pages.
+        plain, kept = (
+            seconds_when_whole(whole, fused, each) for each in (self._backend, pooled(self._backend))
+        )
+        return excess, min(plain, kept / _WORTHWHILE)
 
     def _seconds(self, group: Group) -> float:
         return self._best_seconds(self.model(self.body(group)))

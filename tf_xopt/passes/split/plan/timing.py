@@ -14,7 +14,7 @@ from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.split.tasks import Body, Request, Task
 from tf_xopt.rules import Kind, traits
-from tf_xopt.rules.contractions import copied_operands
+from tf_xopt.rules.contractions import copied_operands, is_of_matrices
 from tf_xopt.rules.regions import Window
 
 _NESTING_OVERHEAD = 1.25
@@ -104,6 +104,8 @@ class LoopModel:
         self._evened: dict[int, int] = {}
         self._ops: list[_Op] = []
         self._tensors: list[_Tensor] = []
+        # The operands of products that no trip changes, each with the product's other tensors.
+        self._repacked: list[tuple[int, list[_Amount]]] = []
         self._merged_bytes = 0  # by each trip, weighted by the effort of merging
         self._merged_if_nested: list[
             tuple[_Amount, int]
@@ -152,6 +154,9 @@ class LoopModel:
             written += [_bytes_of(r) for r in (*operands, *results) if r.value in copied]
         seconds = backend.arithmetic_seconds(node) * backend.slowdown_in_loop(node)
         self._ops.append(_Op(node, _Amount.of(seconds, cuts), read, written))
+        if task.rule.kind is Kind.CONTRACTION and is_of_matrices(node):
+            others = [_bytes_of(request) for request in (*operands, *results) if not request.is_whole]
+            self._repacked += [(r.value.nbytes, others) for r in operands if r.is_whole]
 
     def largest_bytes(self, tile: Size) -> float:
         """The size of a trip's largest tensor."""
@@ -180,6 +185,10 @@ class LoopModel:
             for op in self._ops
         )
         trip += self._seconds_per_tile
+        # A product's largest tensor is taken to need no packing, which holds only for a tile.
+        for size, others in self._repacked:
+            unpacked = max((other.at(fraction) for other in others), default=0)
+            trip += backend.profile.packed_byte * max(0, size - unpacked)
         inner_trips = largest / inner_bytes
         moved = 2 * self._merged_bytes + sum(size.at(fraction) for size in self._slices)
         moved += 2 * inner_trips * sum(effort * size.at(fraction) for size, effort in self._merged_if_nested)

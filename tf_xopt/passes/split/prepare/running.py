@@ -13,6 +13,7 @@ from tf_xopt.passes.same_bits.meetings import is_meeting
 from tf_xopt.passes.split.prepare.self_reference import keeps_values, path_from_reduction
 from tf_xopt.rules import rule_for, traits
 from tf_xopt.rules.combiners import reduced_axes
+from tf_xopt.rules.rule import index_type
 from tf_xopt.rules.slicing import split_operands
 from tf_xopt.rules.softmax import is_at, spelled_out
 from tf_xopt.rules.statistics import EXP_SUM, SPREAD, finite_or_zero
@@ -88,9 +89,25 @@ def _exp_sum(builder: Builder, x: Value, shift: Value, axes: Sequence[int]) -> V
 
 def _capped(builder: Builder, x: Value, top: Value, axis: int) -> Value:
     """x, with its maximum exactly as an earlier loop found it, however the recomputed tile rounds."""
-    best = builder.op("ArgMax", x, builder.ints(axis))
+    if _rounds_alike(x):  # the select keeps the last op from being fused with the subtraction
+        return builder.select(builder.map("Greater", x, top), top, x)
+    best = builder.op("ArgMax", x, builder.ints(axis), output_type=index_type(x.shape[axis]))
     capped = builder.select(is_at(builder, x, best, axis), top, builder.map("Minimum", x, top))
     return builder.select(builder.map("Equal", x, x), capped, x)
+
+
+def _rounds_alike(x: Value) -> bool:
+    """Whether it is stored, or one correctly rounded op away from values that are."""
+
+    def is_stored(value: Value) -> bool:
+        while value.op in (*traits.ALIAS, "BroadcastTo") or (
+            value.op == "Cast" and value.node.inputs[0].dtype.is_half
+        ):
+            value = value.node.inputs[0]
+        return value.op in traits.GIVEN
+
+    is_basic = x.op in ("Add", "AddV2", "Sub", "Mul") and not x.dtype.is_half
+    return is_stored(x) or (is_basic and all(map(is_stored, x.node.inputs)))
 
 
 def _one_pass_sum(rewriter: Rewriter, node: Node, subjects: Collection[Value]) -> Value | None:
