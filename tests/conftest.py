@@ -28,3 +28,12 @@ def strict(monkeypatch):
 @pytest.fixture(params=[True, False], ids=["xla", "executor"])
 def jit(request):
     return request.param
+
+
+@pytest.fixture
+def eager():
+    """Small programs get the algebra and the blocks that large ones would."""
+    from forcing import eager_algebra
+
+    with eager_algebra():
+        yield

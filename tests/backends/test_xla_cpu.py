@@ -106,6 +106,27 @@ def test_a_tile_times_a_vector_is_folded_under_xla_only(columns, dtype, jit):
     assert (ops_of(rewritten, x, y, v)["Exp"] > 4) == jit
 
 
+def gaussian(x, y):
+    return tf.exp(-tf.reduce_sum((x[..., None, :] - y[..., None, :, :]) ** 2, -1))
+
+
+@pytest.mark.parametrize(
+    ("fn", "batch", "dtype"),
+    [
+        (lambda x, y, v: v[None] @ gaussian(y, x), (), "float32"),
+        (lambda x, y, v: gaussian(x, y) @ v[..., None], (3,), "float32"),
+        (lambda x, y, v: tf.einsum("bj,bji->ib", v, gaussian(y, x)), (3,), "float32"),
+        (lambda x, y, v: gaussian(x, y) @ v[:, None], (), "float16"),
+    ],
+    ids=["from the left", "batch", "einsum", "half"],
+)
+def test_any_product_of_a_tile_with_a_vector_is_folded(fn, batch, dtype):
+    shapes = (*batch, 300, 2), (*batch, 8203, 2), (*batch, 8203)
+    arguments = [tf.abs(normal(*shape, dtype=dtype)) for shape in shapes]
+    rewritten = check(fn, *arguments, tensor_size_threshold="3MB")
+    assert ops_of(rewritten, *arguments)["Exp"] > 4
+
+
 @pytest.mark.parametrize(
     "fn",
     [

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tf_xopt.graph.ir import INTERNAL, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import INT64, TensorType
+from tf_xopt.rules import traits
 from tf_xopt.rules.combiners import State, reduced_axes
 from tf_xopt.rules.reductions import reduction
 from tf_xopt.rules.rule import Combiner, Kind, Rule, Tile, describes
@@ -66,6 +67,7 @@ class _RunningSpread(_TwoPasses):
 
 
 _COMBINERS = {EXP_SUM: _RunningExpSum(), SPREAD: _RunningSpread()}
+traits.needs_scratch(_COMBINERS, lambda node: node.inputs[0].nbytes)
 
 
 @describes(_COMBINERS, "any axis")

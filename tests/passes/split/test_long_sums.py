@@ -106,3 +106,11 @@ def test_group_numbers_that_float32_cannot_hold_keep_the_plain_top_k():
 
     assert is_in_two_levels(2**29)
     assert not is_in_two_levels(2**29 + 64)
+
+
+@pytest.mark.parametrize("scale", [1, 0.3, 1e10])
+def test_a_softmax_of_one_stored_row_is_split(scale):
+    def fn(x, v):
+        return tf.reduce_sum(tf.nn.softmax(scale * x) * v, 1)
+
+    assert check(fn, normal(1, 600_000), 1 + tf.abs(normal(1, 600_000, seed=1)), memory_limit="1MB").loops

@@ -198,7 +198,7 @@ class Known:
     def _is_two_valued(self, value: Value, readers: Sequence[Node]) -> bool:
         """A mask that was computed while tracing. Weights are not read to find that out."""
         if value.dtype.is_complex or not all(
-            kind_of(n) is Kind.ELEMENTWISE or _only_moves(n) for n in readers
+            kind_of(n) is Kind.ELEMENTWISE or _only_moves(n) or n.op in traits.JOINS for n in readers
         ):
             return False
         array = self._arrays(value.node)

@@ -47,6 +47,7 @@ class Parts:
         node, builder = value.node, self.builder
         operands = boxes.operand_parts(node, box, builder.is_compiled) if self._is_open(value) else None
         if operands is None:
+            builder.origin = node.origin
             return boxes.read(builder, value, box)
         if decider := self._decider(node, box, operands):
             return self._with_rank((yield decider), value)

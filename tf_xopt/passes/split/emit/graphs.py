@@ -56,7 +56,7 @@ class Emitter:
             if inner
             else trip_graph(loop.body, units, backend.is_compiled, is_first)
         )
-        return self._lowerer.trip(self._skipped(graph, backend, setting), backend, loop.is_turned)
+        return self._lowerer.trip(self._skipped(graph, backend, setting, loop.room), backend, loop.is_turned)
 
     def loop(
         self,
@@ -101,11 +101,11 @@ class Emitter:
 
         return built.finish([phase(*part) for part in parts])
 
-    def _skipped(self, graph: Graph, backend: Backend, setting: Setting) -> Graph:
-        return self._skipper.skipped(graph, backend, setting) if self._skipper else graph
+    def _skipped(self, graph: Graph, backend: Backend, setting: Setting, room: float) -> Graph:
+        return self._skipper.skipped(graph, backend, setting, room) if self._skipper else graph
 
     def _lowered(self, plan: Plan, place: Place, setting: Setting) -> Graph:
-        graph = self._skipped(self._steps(plan, place, setting), plan.backend, setting)
+        graph = self._skipped(self._steps(plan, place, setting), plan.backend, setting, plan.budget)
         return self._lowerer.within(plan.budget, graph, plan.backend, place, plan.role is Role.LOOP_BODY)
 
     def _steps(self, plan: Plan, place: Place, setting: Setting) -> Graph:

@@ -7,12 +7,14 @@ phases, each with a body for just the columns that its trips can reach.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tf_xopt.backends import Backend
+from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph.ir import Graph, Value
 from tf_xopt.passes.algebra import search
 from tf_xopt.passes.algebra.known import Fact, Given, Known
@@ -70,11 +72,15 @@ class Skipper:
     def notes(self) -> list[Note]:
         return list(self._notes.values())
 
-    def skipped(self, graph: Graph, backend: Backend, setting: Setting) -> Graph:
+    def skipped(self, graph: Graph, backend: Backend, setting: Setting, room: float) -> Graph:
+        """The same graph if the slices of its operands would be too large."""
         context = replace(self._context, backend=backend, enabled=frozenset(), notes=[])
         most_bands = self._most_copies // setting.copies
         result = without_blank_blocks(graph, Known(graph, setting.given), context, most_bands)
-        self.changes += result is not graph
+        ceiling = context.options.tensor_split_size or context.options.tensor_size_threshold or math.inf
+        if result is graph or _takes_too_much(graph, result, backend, room, ceiling):
+            return graph
+        self.changes += 1
         for note in context.notes:
             note.message = note.message.rpartition(": ")[0]  # the gain differs from phase to phase
             self._notes.setdefault(note.message, note)
@@ -92,6 +98,12 @@ class Skipper:
         loop.places = costly_sheets(loop.trip, known, self._context)
         loop.most_copies = self._most_copies // setting.copies
         return loop if loop.places else None
+
+
+def _takes_too_much(old: Graph, new: Graph, backend: Backend, room: float, ceiling: float) -> bool:
+    before, after = (heap_of(graph, backend) for graph in (old, new))
+    is_too_large = max(after.tensor_sizes, default=0) > max([ceiling, *before.tensor_sizes])
+    return is_too_large or after.expected().peak > max(room, before.expected().peak)
 
 
 @dataclass

@@ -1,0 +1,43 @@
+import pytest
+import tensorflow as tf
+from harness import check, normal, plan
+
+T = tf.transpose
+A, B, W = normal(25, 40), normal(25, 40, seed=1), normal(40)
+Z = normal(25, 40, dtype="complex64")
+
+SYMMETRIC = {
+    "gram": (lambda a: a @ T(a), A),
+    "weighted": (lambda a, w: a @ (w[:, None] * T(a)), A, W),
+    "batch": (lambda a: tf.einsum("ibk,jbk->ibj", a, a), normal(25, 3, 40)),
+    "complex": (lambda z: z @ T(z), Z),
+    "hermitian": (lambda z: tf.matmul(z, z, adjoint_b=True), Z),
+}
+NOT_SYMMETRIC = {
+    "two matrices": (lambda a, b: a @ T(b), A, B),
+    "square": (lambda a: a @ a, normal(25, 25)),
+    "any core": (lambda a, s: a @ s @ T(a), A, normal(40, 40)),
+    "scaled rows": (lambda a, w: (w[:, None] * a) @ T(a), A, normal(25)),
+    "complex weights": (lambda z, w: tf.matmul(z * w, z, adjoint_b=True), Z, normal(40, dtype="complex64")),
+}
+
+
+@pytest.mark.parametrize("case", SYMMETRIC)
+def test_one_triangle_is_computed(case, eager):
+    rewritten = check(*SYMMETRIC[case])
+    assert rewritten.messages("symmetry") and rewritten.flops < 0.8 * rewritten.report["flops_before"]
+
+
+@pytest.mark.parametrize("case", NOT_SYMMETRIC)
+def test_other_products_are_left(case, eager):
+    assert not check(*NOT_SYMMETRIC[case]).messages("symmetry")
+
+
+def test_a_product_that_is_cheap_or_too_large_to_store_is_left():
+    def is_mirrored(rows, columns, **options):
+        spec = tf.TensorSpec([rows, columns])
+        return bool(plan(lambda a: tf.reduce_sum(tf.exp(a @ T(a))), spec, **options).messages("symmetry"))
+
+    assert is_mirrored(2000, 4000)
+    assert not is_mirrored(2000, 8)
+    assert not is_mirrored(2000, 4000, memory_limit="20MB")
