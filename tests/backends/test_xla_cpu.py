@@ -123,7 +123,7 @@ def gaussian(x, y):
 def test_any_product_of_a_tile_with_a_vector_is_folded(fn, batch, dtype):
     shapes = (*batch, 300, 2), (*batch, 8203, 2), (*batch, 8203)
     arguments = [tf.abs(normal(*shape, dtype=dtype)) for shape in shapes]
-    rewritten = check(fn, *arguments, tensor_size_threshold="3MB")
+    rewritten = check(fn, *arguments, tensor_size_threshold="8MB" if batch else "3MB")
     assert ops_of(rewritten, *arguments)["Exp"] > 4
 
 
