@@ -1,5 +1,4 @@
 import hashlib
-import re
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,8 @@ from harness import assert_computes, kernel_arguments, kernel_product, plan
 
 import tf_xopt
 from tf_xopt.cli.main import main
-from tf_xopt.proto.tuning_pb2 import CacheFile, Measurement, TunedLoop
-from tf_xopt.tuning import cache, ranking, tuner
+from tf_xopt.proto.tuning_pb2 import CacheFile, Measurement, Ranking, TunedLoop
+from tf_xopt.tuning import cache, tuner
 
 X, Y, V = kernel_arguments()
 OPTIONS = {"memory_limit": "100KB", "autotune": True, "autotune_candidates": 3}
@@ -24,10 +23,12 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def timed(monkeypatch):
-    """Stands in for the clock, making each candidate far faster than the last."""
-    graphs = []
-    monkeypatch.setattr(tuner, "_seconds", lambda graph, *_: graphs.append(graph) or 1e-3 ** len(graphs))
-    return graphs
+    """Stands in for the clock, making each sample far faster than the last."""
+    samples = {}
+    monkeypatch.setattr(
+        tuner, "_seconds", lambda sample, *_: samples.setdefault(sample, 1e-3 ** (len(samples) + 1))
+    )
+    return samples
 
 
 def test_tuning_repeats_no_side_effect(jit, capsys):
@@ -42,7 +43,8 @@ def test_tuning_repeats_no_side_effect(jit, capsys):
     assert calls.numpy() == 1
     assert len(loop.measurements) == 3
     assert all(m.seconds > 0 and m.peak_bytes < 100_000 for m in loop.measurements)
-    assert "3/3" in capsys.readouterr().err
+    assert all(len(m.round_seconds) > 1 and m.work for m in loop.measurements)
+    assert "3 candidates" in capsys.readouterr().err
 
 
 def test_the_winner_is_used_and_cached(timed):
@@ -101,19 +103,50 @@ def test_a_device_that_is_not_here_is_not_tuned_for():
     assert "not here" in message
 
 
-def test_the_learnt_model_corrects_the_analytic_one():
-    """On this made-up device, smaller tiles are faster than was predicted."""
+def test_later_candidates_are_compared_by_way_of_the_best_so_far(monkeypatch):
+    """The machine is ten times as slow the second time."""
+    for pace, count in (1, 2), (10, 4):
+        monkeypatch.setattr(tuner, "_seconds", lambda sample, *_, pace=pace: pace * sample.facts.tile)
+        plan(kernel_product, X, Y, V, **OPTIONS | {"autotune_candidates": count})
+    [loop] = cache.loops().values()
+    assert len(loop.measurements) == 4
+    assert [m.seconds for m in loop.measurements] == pytest.approx([m.tile for m in loop.measurements])
 
-    def loop(name):
-        sizes = [(4**power, 1 - power / 50) for power in range(8, 14)]
-        facts = [Measurement(tile=9, tile_bytes=n, predicted_seconds=t, seconds=t * n**0.3) for n, t in sizes]
-        return TunedLoop(workload=name, measurements=facts)
 
-    learnt = ranking.fit([loop("a"), loop("b")])
-    # The analytic model has the order backwards, and each candidate is about 1.5 times slower than the last.
-    assert ranking.top_k_error(loop("c"), None, 1) == pytest.approx(4**1.5 * 37 / 42 - 1)
-    assert ranking.top_k_error(loop("c"), None, 5) == pytest.approx(4**0.3 * 41 / 42 - 1)
-    assert ranking.top_k_error(loop("c"), learnt, 1) == 0
+def test_samples_share_their_operands(monkeypatch):
+    operands = set()
+    monkeypatch.setattr(
+        tuner.tf_internals, "call_raw", lambda _, inputs: operands.add(tuple(map(id, inputs)))
+    )
+    plan(kernel_product, X, Y, V, **OPTIONS)
+    assert len(operands) == 1
+
+
+def test_measurements_without_rounds_or_work_are_still_used(timed):
+    first = plan(kernel_product, X, Y, V, **OPTIONS).loops
+    [(key, loop)] = cache.loops().items()
+    for measurement in loop.measurements:
+        del measurement.round_seconds[:]
+        measurement.work.clear()
+    cache.store(key, loop)
+    assert plan(kernel_product, X, Y, V, **OPTIONS).loops == first
+    assert len(timed) == 3
+
+
+def test_a_stored_model_orders_the_candidates(timed, folder):
+    def tiles():
+        plan(kernel_product, X, Y, V, **OPTIONS)
+        [(key, loop)] = cache.loops().items()
+        (folder / f"{key}.pb").unlink()
+        return loop.platform, [m.tile for m in loop.measurements]
+
+    platform, analytic = tiles()
+    cache.store(cache.RANKING, Ranking(platform="another", weights={"size": 100}))
+    assert tiles()[1] == analytic
+    cache.store(cache.RANKING, Ranking(platform=platform, weights={"size": 100}))
+    first, *learnt = tiles()[1]
+    assert first == analytic[0]
+    assert max(learnt) < min(analytic)
 
 
 def test_tune_fit_and_export(timed, tmp_path, capsys):
@@ -125,13 +158,13 @@ def test_tune_fit_and_export(timed, tmp_path, capsys):
     assert (
         main(["tune", str(tmp_path / "graph"), "--memory_limit=100KB", "--fit", f"--export={tmp_path}"]) == 0
     )
-    assert re.search(r"learnt +K=1: +[\d.]+% +K=5: .* K=10: ", capsys.readouterr().out)
+    assert "No model is stored" in capsys.readouterr().out
+    assert cache.load(cache.RANKING, Ranking) is None
     tile, layout = (np.load(min((tmp_path / collection).iterdir())) for collection in ("tile", "layout"))
     nodes, configurations = len(tile["node_opcode"]), len(tile["config_runtime"])
     assert (tile["node_feat"].shape, tile["config_feat"].shape) == ((nodes, 140), (configurations, 24))
     assert len(tile["edge_index"])
-    # The clock times a few trips, which are scaled up to the whole loop.
-    assert tile["config_runtime"][:3].tolist() == pytest.approx([10**6, 10**3, 1], rel=0.25)
+    assert tile["config_runtime"][:3].tolist() == [10**6, 10**3, 1]
     assert (tile["edge_index"][:, 0] > tile["edge_index"][:, 1]).all()
     assert tile["config_runtime_normalizers"].tolist() == [tile["config_runtime"][0]] * configurations
     assert layout["node_config_feat"].shape == (

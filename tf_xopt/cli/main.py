@@ -8,7 +8,6 @@ import runpy
 import shlex
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -98,7 +97,7 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
     flag([explain], "format", "default: as the file's suffix says, or text", choices=["text", "json", "html"])
     flag([aot], "emit", "what to write", choices=["objects", "hlo", "stablehlo"], default="objects")
     flag([aot], "cpp_class", "the generated class (default: Model)", metavar="NAME", default="Model")
-    flag([tune], "fit", "learn a ranking model from the cached measurements", action="store_true")
+    flag([tune], "fit", "learn a ranking model from the cache, and use it if it wins", action="store_true")
     flag([tune], "export", "write the cached measurements as TpuGraphs arrays", metavar="FOLDER", type=Path)
     # These are here for the help. Their values are parsed like XOPT_FLAGS, by `_separate_flags`.
     for each in (*readers, run):
@@ -143,7 +142,7 @@ def _on_model(arguments: argparse.Namespace, options: Options) -> None:
 
 
 def _tune(arguments: argparse.Namespace, options: Options, flags: list[str]) -> None:
-    from tf_xopt.tuning import cache, ranking, tpugraphs
+    from tf_xopt.tuning import cache, learning, tpugraphs
 
     if arguments.input and arguments.input.suffix.lower() == ".py":
         _run(str(arguments.input), [], flags)
@@ -155,10 +154,7 @@ def _tune(arguments: argparse.Namespace, options: Options, flags: list[str]) -> 
     if not loops and (arguments.fit or arguments.export):
         raise _UserError(f"{cache.folder()} holds no measurements; tune something first")
     if arguments.fit:
-        [(platform, _)] = Counter(loop.platform for loop in loops.values()).most_common(1)
-        usable = [loop for loop in loops.values() if loop.platform == platform]
-        cache.store(cache.RANKING, ranking.fit(usable))
-        print(f"Fitted a ranking model for {platform}.\n{ranking.evaluation(usable)}")
+        print(learning.learn(loops.values()))
     if arguments.export:
         try:
             tpugraphs.export(loops, arguments.export)

@@ -14,13 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atf_xopt/proto/tuning.proto\x12\x07tf_xopt\"D\n\tCacheFile\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\x05\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x0e\n\x06sha256\x18\x03 \x01(\x0c\"u\n\tTunedLoop\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12*\n\x0cmeasurements\x18\x03 \x03(\x0b\x32\x14.tf_xopt.Measurement\x12\x18\n\x03ops\x18\x04 \x03(\x0b\x32\x0b.tf_xopt.Op\"\xcd\x01\n\x0bMeasurement\x12\x0c\n\x04tile\x18\x01 \x01(\x03\x12\x11\n\tis_nested\x18\x02 \x01(\x08\x12\x11\n\tis_turned\x18\x03 \x01(\x08\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x19\n\x11predicted_seconds\x18\x05 \x01(\x01\x12\r\n\x05trips\x18\x06 \x01(\x01\x12\x12\n\ntile_shape\x18\x07 \x03(\x03\x12\x12\n\ntile_bytes\x18\x08 \x01(\x03\x12\x12\n\npeak_bytes\x18\t \x01(\x03\x12\x13\n\x0bhas_product\x18\n \x01(\x08\"r\n\x02Op\x12\n\n\x02op\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08operands\x18\x04 \x03(\x05\x12\x11\n\tis_output\x18\x05 \x01(\x08\x12\x0f\n\x07results\x18\x06 \x01(\x05\x12\x0c\n\x04\x61xes\x18\x07 \x03(\x05\"{\n\x07Ranking\x12.\n\x07weights\x18\x01 \x03(\x0b\x32\x1d.tf_xopt.Ranking.WeightsEntry\x12\x10\n\x08platform\x18\x02 \x01(\t\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atf_xopt/proto/tuning.proto\x12\x07tf_xopt\"D\n\tCacheFile\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\x05\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x0e\n\x06sha256\x18\x03 \x01(\x0c\"u\n\tTunedLoop\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12*\n\x0cmeasurements\x18\x03 \x03(\x0b\x32\x14.tf_xopt.Measurement\x12\x18\n\x03ops\x18\x04 \x03(\x0b\x32\x0b.tf_xopt.Op\"\xbf\x02\n\x0bMeasurement\x12\x0c\n\x04tile\x18\x01 \x01(\x03\x12\x11\n\tis_nested\x18\x02 \x01(\x08\x12\x11\n\tis_turned\x18\x03 \x01(\x08\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x19\n\x11predicted_seconds\x18\x05 \x01(\x01\x12\r\n\x05trips\x18\x06 \x01(\x01\x12\x12\n\ntile_shape\x18\x07 \x03(\x03\x12\x12\n\ntile_bytes\x18\x08 \x01(\x03\x12\x12\n\npeak_bytes\x18\t \x01(\x03\x12\x13\n\x0bhas_product\x18\n \x01(\x08\x12\x15\n\rround_seconds\x18\x0b \x03(\x02\x12,\n\x04work\x18\x0c \x03(\x0b\x32\x1e.tf_xopt.Measurement.WorkEntry\x1a+\n\tWorkEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"r\n\x02Op\x12\n\n\x02op\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08operands\x18\x04 \x03(\x05\x12\x11\n\tis_output\x18\x05 \x01(\x08\x12\x0f\n\x07results\x18\x06 \x01(\x05\x12\x0c\n\x04\x61xes\x18\x07 \x03(\x05\"{\n\x07Ranking\x12.\n\x07weights\x18\x01 \x03(\x0b\x32\x1d.tf_xopt.Ranking.WeightsEntry\x12\x10\n\x08platform\x18\x02 \x01(\t\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tf_xopt.proto.tuning_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_MEASUREMENT_WORKENTRY']._loaded_options = None
+  _globals['_MEASUREMENT_WORKENTRY']._serialized_options = b'8\001'
   _globals['_RANKING_WEIGHTSENTRY']._loaded_options = None
   _globals['_RANKING_WEIGHTSENTRY']._serialized_options = b'8\001'
   _globals['_CACHEFILE']._serialized_start=39
@@ -28,11 +30,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TUNEDLOOP']._serialized_start=109
   _globals['_TUNEDLOOP']._serialized_end=226
   _globals['_MEASUREMENT']._serialized_start=229
-  _globals['_MEASUREMENT']._serialized_end=434
-  _globals['_OP']._serialized_start=436
-  _globals['_OP']._serialized_end=550
-  _globals['_RANKING']._serialized_start=552
-  _globals['_RANKING']._serialized_end=675
-  _globals['_RANKING_WEIGHTSENTRY']._serialized_start=629
-  _globals['_RANKING_WEIGHTSENTRY']._serialized_end=675
+  _globals['_MEASUREMENT']._serialized_end=548
+  _globals['_MEASUREMENT_WORKENTRY']._serialized_start=505
+  _globals['_MEASUREMENT_WORKENTRY']._serialized_end=548
+  _globals['_OP']._serialized_start=550
+  _globals['_OP']._serialized_end=664
+  _globals['_RANKING']._serialized_start=666
+  _globals['_RANKING']._serialized_end=789
+  _globals['_RANKING_WEIGHTSENTRY']._serialized_start=743
+  _globals['_RANKING_WEIGHTSENTRY']._serialized_end=789
 # @@protoc_insertion_point(module_scope)

@@ -28,7 +28,14 @@ class TunedLoop(_message.Message):
     def __init__(self, workload: _Optional[str] = ..., platform: _Optional[str] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("tile", "is_nested", "is_turned", "seconds", "predicted_seconds", "trips", "tile_shape", "tile_bytes", "peak_bytes", "has_product")
+    __slots__ = ("tile", "is_nested", "is_turned", "seconds", "predicted_seconds", "trips", "tile_shape", "tile_bytes", "peak_bytes", "has_product", "round_seconds", "work")
+    class WorkEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     TILE_FIELD_NUMBER: _ClassVar[int]
     IS_NESTED_FIELD_NUMBER: _ClassVar[int]
     IS_TURNED_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +46,8 @@ class Measurement(_message.Message):
     TILE_BYTES_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_PRODUCT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
     tile: int
     is_nested: bool
     is_turned: bool
@@ -49,7 +58,9 @@ class Measurement(_message.Message):
     tile_bytes: int
     peak_bytes: int
     has_product: bool
-    def __init__(self, tile: _Optional[int] = ..., is_nested: bool = ..., is_turned: bool = ..., seconds: _Optional[float] = ..., predicted_seconds: _Optional[float] = ..., trips: _Optional[float] = ..., tile_shape: _Optional[_Iterable[int]] = ..., tile_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., has_product: bool = ...) -> None: ...
+    round_seconds: _containers.RepeatedScalarFieldContainer[float]
+    work: _containers.ScalarMap[str, float]
+    def __init__(self, tile: _Optional[int] = ..., is_nested: bool = ..., is_turned: bool = ..., seconds: _Optional[float] = ..., predicted_seconds: _Optional[float] = ..., trips: _Optional[float] = ..., tile_shape: _Optional[_Iterable[int]] = ..., tile_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., has_product: bool = ..., round_seconds: _Optional[_Iterable[float]] = ..., work: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Op(_message.Message):
     __slots__ = ("op", "dtype", "shape", "operands", "is_output", "results", "axes")

@@ -1,25 +1,22 @@
-"""Times a loop's candidates on the device.
-
-A generated loop is pure, so it is timed alone, on made-up operands. None of the user's data is touched
-and no side effect is repeated.
-"""
+"""Chooses which of a loop's candidates to time on the device, and keeps the measurements."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import platform
 import sys
 import time
 from collections.abc import Sequence
+from statistics import median
 
-import numpy as np
 import tensorflow as tf
 
 from tf_xopt import tf_internals
 from tf_xopt.backends import Backend
-from tf_xopt.graph.extents import numbers, planned
-from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.graph.extents import planned
+from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.context import Candidate
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.tuning_pb2 import Measurement, Op, Ranking, TunedLoop
@@ -27,11 +24,10 @@ from tf_xopt.rules import Kind, rule_for
 from tf_xopt.rules.combiners import reduced_axes
 from tf_xopt.runtime import devices
 from tf_xopt.runtime.devices import Device
-from tf_xopt.runtime.source import runnable
-from tf_xopt.tuning import cache, ranking
+from tf_xopt.tuning import cache, ranking, rounds, work
+from tf_xopt.tuning.sample import Operands, Sample
 
-_SAMPLE_SECONDS = 0.1
-_REPEATS = 3
+_SAMPLE_SECONDS = 0.02  # as predicted for the analytic choice
 
 
 def tuner_for(options: Options, graph: Graph, running: Device | None = None) -> Tuner | None:
@@ -64,46 +60,72 @@ class Tuner:
         )
         learnt = cache.load(cache.RANKING, Ranking)
         learnt = learnt if learnt and learnt.platform == where else None
-        names = [(c.facts.tile, c.facts.is_nested, c.facts.is_turned) for c in candidates]
-        timed = {(m.tile, m.is_nested, m.is_turned) for m in loop.measurements}
+        names = [_name(c.facts) for c in candidates]
+        timed = {_name(m): m for m in loop.measurements}
+        for name, candidate in zip(names, candidates):
+            facts = timed.get(name, candidate.facts)
+            facts.work.update(work.of_loop(candidate.trip, facts.trips, backend))
         # The analytic choice always goes first, so that tuning cannot end on something slower.
         order = [
             0,
             *sorted(range(1, len(candidates)), key=lambda i: ranking.score(candidates[i].facts, learnt)),
         ]
-        wanted = [i for i in order if names[i] not in timed][
-            : max(self._options.autotune_candidates - len(timed), 0)
-        ]
-        reason = self._measure([candidates[i] for i in wanted], loop, backend, limit, device)
+        wanted = [candidates[i] for i in order if names[i] not in timed]
+        wanted = wanted[: max(self._options.autotune_candidates - len(timed), 0)]
+        # The best so far is timed again, as the yardstick between the earlier rounds and the new ones.
+        known = [candidates[names.index(_name(_best(loop)))]] if timed else []
+        share = _SAMPLE_SECONDS / candidates[0].facts.predicted_seconds
+        reason = self._measure([*known, *wanted], share, loop, backend, limit, device) if wanted else ""
         if len(loop.measurements) > len(timed):
             cache.store(key, loop)
-        best = min(loop.measurements, key=lambda m: m.seconds, default=None)
-        return names.index((best.tile, best.is_nested, best.is_turned)) if best else reason
+        return names.index(_name(_best(loop))) if loop.measurements else reason
 
     def _measure(
-        self, candidates: Sequence[Candidate], loop: TunedLoop, backend: Backend, limit: float, device: Device
+        self,
+        candidates: Sequence[Candidate],
+        share: float,
+        loop: TunedLoop,
+        backend: Backend,
+        limit: float,
+        device: Device,
     ) -> str:
-        for number, candidate in enumerate(candidates, 1):
-            if time.monotonic() > self._deadline:
-                return "autotune_seconds ran out"
-            facts = candidate.facts
-            trips = int(
-                np.clip(_SAMPLE_SECONDS * facts.trips / facts.predicted_seconds, 2, max(facts.trips, 2))
-            )
-            graph, trips, peak = candidate.sample(trips)
-            if peak + sum(value.nbytes for value in (*graph.parameters, *graph.outputs)) > limit:
-                if not loop.measurements:
-                    return "made-up operands would not fit the memory limit"
-                continue
-            try:
-                seconds = _seconds(graph, backend, device) * facts.trips / trips
-            except tf.errors.OpError as error:
-                return f"it does not run on made-up operands ({type(error).__name__})"
-            loop.measurements.append(facts)
-            loop.measurements[-1].seconds, loop.measurements[-1].peak_bytes = seconds, peak
-            progress = f"{number}/{len(candidates)}, tile {facts.tile}: {seconds:.3g} s"
-            print(f"tf_xopt: tuning a loop of {self._workload}: {progress}", file=sys.stderr)
+        """Adds measurements to the loop, each from about this share of its trips, or says why it cannot."""
+        if time.monotonic() > self._deadline:
+            return "autotune_seconds ran out"
+        operands: Operands = {}
+        offered = [Sample(candidate, share, operands) for candidate in candidates]
+        samples = [sample for sample in offered if sample.bytes <= limit]
+        if samples[:1] != offered[:1] or len(samples) < 1 + bool(loop.measurements):
+            return "made-up operands would not fit the memory limit"
+        print(f"tf_xopt: tuning a loop of {self._workload}: {len(samples)} candidates", file=sys.stderr)
+        clocks = [functools.partial(_seconds, sample, backend, device) for sample in samples]
+        try:
+            times = rounds.alternate(clocks, self._deadline)
+        except tf.errors.OpError as error:
+            return f"it does not run on made-up operands ({type(error).__name__})"
+        is_resumed = bool(loop.measurements)
+        scale = _best(loop).seconds / median(times[0]) if is_resumed else 1
+        for sample, own in list(zip(samples, times))[is_resumed:]:
+            loop.measurements.append(sample.facts)
+            new = loop.measurements[-1]
+            new.seconds, new.peak_bytes = scale * median(own), sample.peak
+            new.round_seconds.extend(scale * seconds for seconds in own)
+        best = _best(loop)
+        print(f"tf_xopt: tile {best.tile} is the fastest of {len(loop.measurements)}", file=sys.stderr)
         return ""
+
+
+def _seconds(sample: Sample, backend: Backend, device: Device) -> float:
+    with tf.init_scope(), tf_internals.stop_recording(), tf.device(device.name):
+        return sample.seconds(backend)
+
+
+def _name(candidate: Measurement) -> tuple[int, bool, bool]:
+    return candidate.tile, candidate.is_nested, candidate.is_turned
+
+
+def _best(loop: TunedLoop) -> Measurement:
+    return min(loop.measurements, key=lambda m: m.seconds)
 
 
 def _with_earlier_measurements(loop: TunedLoop, offered: Sequence[Measurement]) -> TunedLoop:
@@ -119,33 +141,9 @@ def _with_earlier_measurements(loop: TunedLoop, offered: Sequence[Measurement]) 
 
 def _without_results(measurement: Measurement) -> Measurement:
     facts = copy.copy(measurement)
-    facts.ClearField("seconds")
-    facts.ClearField("peak_bytes")
+    for field in ("seconds", "peak_bytes", "round_seconds", "work"):
+        facts.ClearField(field)
     return facts
-
-
-def _seconds(graph: Graph, backend: Backend, device: Device) -> float:
-    with tf.init_scope(), tf_internals.stop_recording(), tf.device(device.name):
-        function = runnable(graph, backend.is_compiled)
-        operands = [tf.constant(_made_up(value)) for value in graph.parameters]
-        times = []
-        for _ in range(1 + _REPEATS):
-            start = time.perf_counter()
-            tf_internals.call_raw(function, operands)
-            tf.test.experimental.sync_devices()
-            times.append(time.perf_counter() - start)
-    return min(times[1:])
-
-
-def _made_up(value: Value) -> np.ndarray:
-    """Zero is a valid position. A square matrix is made nearly the identity, as it may be solved with."""
-    shape = numbers(value.shape)
-    if not value.dtype.is_inexact:
-        return np.zeros(shape, value.dtype.numpy)
-    array: np.ndarray = np.random.default_rng(0).random(shape, np.float32)
-    if value.rank > 1 and shape[-1] == shape[-2]:
-        array = array / shape[-1] + np.eye(shape[-1], dtype=np.float32)
-    return np.asarray(array, value.dtype.numpy)
 
 
 def _ops(trip: Graph) -> list[Op]:
