@@ -14,6 +14,7 @@ os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # for `forks.plain`
 
 from benchmarks import forks, publish, records, speed
 from benchmarks.large import LARGE
+from benchmarks.loops import KINDS
 from benchmarks.markdown import megabytes, milliseconds, times
 from benchmarks.measure import measure
 from benchmarks.networks import ACCUMULATION, CURVES, RECOMPUTATION
@@ -28,15 +29,6 @@ LOWEST_LIMITS = {
     "knn_l2": 16, "knn_l1": 6, "attention": 32, "attention_grad": 64, "vocabulary_loss": 128,
     "chamfer_grad": 6, "sgpr": 64, "vit_step": 400, "embedding_columns": 4,
 }  # fmt: skip
-TUNED = (
-    "kernel_matvec",
-    "kernel_matvec_f64",
-    "knn_l2",
-    "knn_l1",
-    "attention",
-    "attention_grad",
-    "chamfer_grad",
-)
 GPFLOW_PYTHON = records.ROOT / ".venv-gpflow/bin/python"
 
 
@@ -55,7 +47,7 @@ def cases(suite):
     if suite == "curves":
         return [{"name": name, **point} for name, curve in CURVES.items() for point in points(curve)]
     if suite == "tuning":
-        return [{"name": name, "engine": "tf_xopt", "autotune": True} for name in TUNED]
+        return [{"name": name} for name in KINDS]
     return [
         {"name": name, "size": size, "engine": engine}
         for name, sweep in SWEEPS.items()
@@ -108,11 +100,16 @@ def summary(result):
 
 def run_suite(suite, names, resume):
     """Saves after each case, so that a run can be cut short."""
+    if suite == "tuning":
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks.tuning", *names, *["--resume"] * resume], check=True
+        )
+        return
     found = {json.dumps(record["case"]): record for record in records.load(suite)}
     keys = [json.dumps(case) for case in cases(suite)]
     origin = {"machine": records.machine(), "source": records.source_digest()}
     with tempfile.TemporaryDirectory() as cache:
-        environment = {"XOPT_CACHE": cache, "XOPT_FLAGS": "--autotune_candidates=30 --autotune_seconds=600"}
+        environment = {"XOPT_CACHE": cache, "XOPT_FLAGS": ""}
         for key, case in zip(keys, cases(suite)):
             old = found.get(key, {})
             is_done = old.get("source") == origin["source"] and old.get("skipped") != "failed"
@@ -126,10 +123,6 @@ def run_suite(suite, names, resume):
             print(f"{label} [{time.perf_counter() - start:.0f} s] {summary(result)}", flush=True)
             found[key] = {"case": case, **origin, **result}
             records.save(suite, [found[key] for key in keys if key in found])
-        if suite == "tuning":
-            (records.RESULTS / "tuning.txt").write_text(
-                python("tf_xopt", "tune", "--fit", **environment) or ""
-            )
 
 
 SUITES = ("speed", "large", "memory", "sweeps", "curves", "tuning", "planning")

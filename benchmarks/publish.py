@@ -2,10 +2,10 @@
 
 import re
 
-from benchmarks import speed_tables
+from benchmarks import speed_tables, tuning_tables
 from benchmarks.large import LARGE
 from benchmarks.markdown import machines, megabytes, table
-from benchmarks.records import RESULTS, ROOT, by_name, load
+from benchmarks.records import ROOT, by_name, load
 from benchmarks.sweeps import SWEEPS
 
 DOCS = ROOT / "docs"
@@ -66,11 +66,6 @@ def curves_table():
     return table(["Network", "Way", "MB", "Seconds", "Seconds with oneDNN"], rows)
 
 
-def tuning_text():
-    path = RESULTS / "tuning.txt"
-    return f"```\n{path.read_text()}```" if path.exists() else ""
-
-
 def plot_sweeps():
     import matplotlib.pyplot as plt
 
@@ -120,7 +115,7 @@ def update_manual():
         "memory": memory_table(),
         "planning": planning_table(),
         "curves": curves_table(),
-        "tuning": tuning_text(),
+        "tuning": tuning_tables.text(),
     }
     if missing := speed_tables.unrecorded():
         print(f"The speed tables are left as they are, until these have run: {' '.join(missing)}")
