@@ -54,7 +54,7 @@ def worked_example():
             program.replace('"dump"', "folder, autograph=False"),
             {"tf": tf, "tf_xopt": tf_xopt, "folder": folder},
         )
-        files = [Path(folder, "variation.0", name) for name in ("plan.txt", "6-split.txt")]
+        files = [Path(folder, "variation.0", name) for name in ("plan.txt", "8-split.txt")]
         return [f"```\n{file.read_text('utf-8').rstrip()}\n```\n" for file in files]
 
 
