@@ -50,10 +50,10 @@ def test_dumps(tmp_path):
     function(normal(5, 3))
     first, second = sorted((tmp_path / "new folder").iterdir())
     assert [path.name for path in tmp_path.iterdir()] == ["new folder"]
-    assert "trips=" in (first / "6-split.txt").read_text()
-    assert "trips=" not in (second / "6-split.txt").read_text()
+    assert "trips=" in (first / "8-split.txt").read_text()
+    assert "trips=" not in (second / "8-split.txt").read_text()
     assert "loop i over" in (first / "plan.txt").read_text()
-    assert "subgraph cluster" in (first / "6-split.dot").read_text()
+    assert "subgraph cluster" in (first / "8-split.dot").read_text()
     assert json.loads((first / "report.json").read_text())["memory_limit"] == 40_000
 
 
