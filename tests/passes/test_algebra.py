@@ -77,6 +77,7 @@ LEFT_AS_WRITTEN = {
     "all but oneself": (lambda b: (1 - tf.eye(N)) @ b, B + 1e6 * tf.eye(N)),
     "sum that is returned": (lambda a, b, x: [s := a - b @ b, s @ x], A, B, X),
     "terms that are returned": (lambda a, b, c: [p := a @ b, q := a @ c, p + q], A, B, C),
+    "one product behind a view": (lambda a, b, c: [(p := T(a @ b)) @ c, c @ p], A, B, C),
     "no common factor": (lambda a, b, c: a @ b + c @ a, A, B, C),
     "conjugate": (
         lambda a, b, c: a @ b + tf.math.conj(a) @ c,

@@ -35,7 +35,6 @@ class Move:
     scope: Collection[Node]  # what it replaces or looks through
     results: Mapping[Value, Value]  # from old to new
     description: str
-    handicap: float = 0  # the share of their time that it must save on top of what any move must
 
 
 # Finds the places where a kind of move applies. For each it gives the alternatives, the simplest first.
@@ -103,7 +102,8 @@ def _chosen(graph: Graph, context: Context, places: Iterable[Iterable[Move]]) ->
 
 def _gain(graph: Graph, context: Context, move: Move) -> tuple[float, float]:
     """In shares of the time of the ops that it replaces: what it saves beyond what it must, and in all."""
-    backend, nodes = context.backend, _with_neighbours(graph, move.scope)
+    backend = context.backend
+    nodes = _with_neighbours(graph, move.scope) if "reorder" in context.enabled else set(move.scope)
     returned = set(graph.outputs)
     outputs = [
         node.output
@@ -116,7 +116,7 @@ def _gain(graph: Graph, context: Context, move: Move) -> tuple[float, float]:
     gain, own = before.seconds - after.seconds, min(before.seconds, seconds(graph, move.scope, backend))
     launches = LEAST_LAUNCHES + LAUNCHES_PER_OP * max(0, after.ops - before.ops)
     own = max(own, 1e-30)
-    return (gain - launches * backend.launch_seconds) / own - _LEAST_SHARE - move.handicap, min(1, gain / own)
+    return (gain - launches * backend.launch_seconds) / own - _LEAST_SHARE, min(1, gain / own)
 
 
 def _with_neighbours(graph: Graph, scope: Collection[Node]) -> set[Node]:

@@ -81,8 +81,17 @@ def _subtracts(slot: Slot) -> bool:
 
 
 def has_one_reader(graph: Graph) -> Callable[[Value], bool]:
+    """The readers of a view count as those of what it views."""
     returned = set(graph.outputs)
-    return lambda value: len(graph.consumers[value]) == 1 and value not in returned
+
+    def is_private(value: Value) -> bool:
+        while len(readers := graph.consumers[value]) + (value in returned) == 1:
+            if not readers or not is_view(readers[0]):
+                return True
+            value = readers[0].output
+        return False
+
+    return is_private
 
 
 def is_product_op(graph: Graph, node: Node) -> bool:

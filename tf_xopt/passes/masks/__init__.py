@@ -8,7 +8,6 @@ The splitter's emitter calls this on each graph that it builds.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
 
 from tf_xopt.graph.ir import Graph, Value
@@ -21,8 +20,6 @@ from tf_xopt.passes.masks.sheets import Sheet, sheets_in
 from tf_xopt.passes.masks.speculation import Speculation, hoping
 from tf_xopt.rules import Kind, kind_of
 
-_FOR_BRANCHES = 0.1  # they are slow to compile, and not worth a small gain over an exact form
-
 
 def without_blank_blocks(graph: Graph, known: Known, context: Context, most_bands: int) -> Graph:
     """One graph, and none that is nested in it."""
@@ -31,17 +28,20 @@ def without_blank_blocks(graph: Graph, known: Known, context: Context, most_band
         wanted = [*_to_put_together(graph, sheet), *(node.output for node in sheet.sinks)]
         if not wanted:
             return
-        exact = Divider(sheet, known).layouts(most_bands)
+        has_softmax = any(value.op == "Softmax" for value in sheet.values)
+        # XLA applies a softmax's mask in a pass that it makes anyway.
+        may_drop_masks = not (has_softmax and context.backend.is_compiled)
+        exact, needs_speculation = Divider(sheet, known).layouts(most_bands, may_drop_masks), has_softmax
         for layout in exact:
             bands = Bands(builder_at(sheet.seed.node, context), known, sheet, layout)
             yield _move(sheet, {value: bands.whole(value) for value in wanted})
-        if any(value.op == "Softmax" for value in sheet.values):
+            needs_speculation = has_softmax and bands.multiplies_blanks
+        if needs_speculation:
             hopeful = hoping(graph, known)
-            for layout in exact or Divider(sheet, hopeful).layouts(most_bands):
+            for layout in exact or Divider(sheet, hopeful).layouts(most_bands, may_drop_masks):
                 if guess := Speculation(graph, known, hopeful, sheet, layout):
                     bands = Bands(builder_at(sheet.seed.node, context), guess.known, sheet, layout)
-                    results = {x: guess.checked(bands, x, bands.whole(x)) for x in wanted}
-                    yield replace(_move(sheet, results), handicap=_FOR_BRANCHES)
+                    yield _move(sheet, {x: guess.checked(bands, x, bands.whole(x)) for x in wanted})
 
     def finder(graph: Graph, context: Context) -> Iterator[Iterator[Move]]:
         return (chain.from_iterable(map(moves, sheets)) for sheets in costly_sheets(graph, known, context))

@@ -30,6 +30,7 @@ class Bands(Parts):
 
         super().__init__(builder, known, is_open)
         self._sheet, self._layout = sheet, layout
+        self.multiplies_blanks = False  # whether a product was left with the whole of a blank block
 
     def whole(self, value: Value) -> Value:
         """A sink's result, or one of the sheet's values put together."""
@@ -109,6 +110,13 @@ class Bands(Parts):
         if is_sum and self._is_merged(node, run):
             operands = [builder.cast(x, x.dtype.accumulator) for x in operands]
         shapes = [shape_of(*part) for part in parts]
+        if run.is_blank and rule.kind is Kind.CONTRACTION:
+            matrices = [
+                x.shape[axis]
+                for x, (old, _) in zip(operands, parts)
+                for axis in self._sheet.values.get(old, ())
+            ]
+            self.multiplies_blanks |= bool(matrices) and 1 not in matrices
         if is_sum:
             return uniform.contracted(builder, node, operands, shapes, run.is_blank)
         gone = [axis for axis, label in enumerate(rule.operands[0]) if label in rule.reduced]

@@ -65,13 +65,15 @@ class Divider:
         self._row_seams, self._column_seams = _seams(sheet, known)
         self._layout = functools.cache(self._laid_out)
 
-    def layouts(self, most_bands: int) -> list[Layout]:
+    def layouts(self, most_bands: int, may_drop_masks: bool) -> list[Layout]:
         """Those worth pricing, the simplest first."""
         counts = worthwhile_counts(
             self.share_left, min(most_bands, self._sheet.shape[0] // LEAST_BAND), len(self._sheet.nodes)
         )
         counts = [count for count in counts[-3:] if self.share_left(count) <= _MOST_SHARE]
-        return list(dict.fromkeys(self._layout(count, drops) for drops in (False, True) for count in counts))
+        return list(
+            dict.fromkeys(self._layout(count, drops) for drops in {False, may_drop_masks} for count in counts)
+        )
 
     def share_left(self, count: int) -> float:
         """Of the entries, with so many bands."""

@@ -38,7 +38,8 @@ def contracted(
     lengths = {
         k: n for term, shape in zip(rule.operands, shapes) for k, n in zip(term, shape) if k is not None
     }
-    operands, counts = list(operands), []
+    operands = list(operands)
+    counts: list[Size] = []
     for label in sorted(rule.reduced):
         having = [i for i, x in enumerate(operands) if label in _long(x, rule.operands[i])]
         is_alone = len(having) == 1 and (is_blank or len(operands) > 1)
