@@ -71,6 +71,8 @@ ONES = tf.ones([N, 1])
 LEFT_AS_WRITTEN = {
     "mean": (lambda a, x: (a - tf.reduce_mean(a, 0)) @ x, A + 1e4, X),
     "mean by ones": (lambda a, m, x: (a - tf.ones([N, 1]) @ m) @ x, A + 1e4, T(ONES) * 1e4, X),
+    "weighted mean": (lambda a, w, x: (a - T(w) @ a) @ x, A + 1e4, ONES / N, X),
+    "masked mean": (lambda a, m, on, x: (a - m * on) @ x, A + 1e4, T(ONES) * 1e4, T(ONES), X),
     "centres": (lambda a, i, m, x: (a - tf.one_hot(i, 2) @ m) @ x, A + 1e4, integers(2, N), V + 1e4, X),
     "near equals": (lambda a, b, x: (a - 2 * b) @ x, A, A / 2 + 1e-5 * B, X),
     "shift": (lambda a, x: (a - 3 * tf.eye(N)) @ x, 3 * tf.eye(N) + 1e-5 * A, X),

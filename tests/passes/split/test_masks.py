@@ -46,6 +46,7 @@ MASKS = {
     "chunks": lambda s: tf.where(tf.range(N)[:, None] // 12 == tf.range(N) // 12, s, -1e9),
     "multiplied": lambda s: s * lower() - 1e10 * (1 - lower()),
     "added": lambda s: s + (1 - lower()) * -1e9,
+    "added, then scaled": lambda s: 0.7 * (s - 1e9 * (1 - lower())),
     "constant": lambda s: s + np.triu(np.full([N, N], -np.inf, "float32"), 1),
     "slight": lambda s: tf.where(distance() >= 0, s, -2.0),
     "rows masked everywhere": lambda s: tf.where(distance() >= 7, s, -1e9),
@@ -80,6 +81,26 @@ def test_padding_from_data_can_mask_whole_rows(is_added, eager):
         return attention(lambda s: tf.where(visible, s, -1e9))(q, k, v)
 
     assert_skipped(fn, Q, K, V, tf.range(N) >= tf.constant([[0], [9]]))
+
+
+def test_a_spelled_out_softmax_keeps_the_nan_of_rows_that_are_masked_everywhere(eager):
+    def fn(a, b):
+        scores = tf.where(distance() >= N // 2, a @ b, -np.inf)
+        return tf.reduce_sum(tf.exp(scores - tf.reduce_max(scores, 1, keepdims=True)), 1)
+
+    assert_skipped(fn, A, B)
+
+
+def test_a_huge_fill_stays_in_range(eager):
+    assert_skipped(lambda a, b: tf.where(distance() >= 0, a @ b, -2e38) @ (1e-9 * b), A, B)
+
+
+def test_a_value_that_cannot_be_made_in_blocks_stays_whole(eager):
+    def fn(a, b, divisor):
+        quotient = tf.where(distance() >= 0, a @ b, 0) // divisor
+        return quotient, quotient @ b
+
+    check(fn, tf.cast(9 * A, tf.int32), tf.cast(9 * B, tf.int32), tf.constant(3), jit_compile=False)
 
 
 def test_dropout_may_follow_the_softmax(eager):
@@ -133,6 +154,7 @@ def test_sums_of_whole_numbers_stay_exact(eager):
         lambda s: tf.where(A > 0, s, -1e9),
         lambda s: tf.where(distance() % 2 == 0, s, -1e9),
         lambda s: s + (1 - lower()) * -5,
+        lambda s: (s + (1 - lower()) * -1e9) * tf.abs(Q[:, :1, :1]),
         lambda s: s - 0.1 * tf.cast(distance(), s.dtype),
     ],
 )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
+from tf_xopt.graph.types import Shape
 from tf_xopt.passes.algebra.boxes import everything, with_axes
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.search import Move, builder_at, is_movable, is_worth_a_move
@@ -71,14 +72,16 @@ def _is_end(graph: Graph, value: Value, nodes: dict[Node, None]) -> bool:
 
 def _separable(graph: Graph, total: Sum, may_cancel: bool) -> list[Term]:
     """The terms to multiply on their own."""
-    products = [term for term in total.terms if _is_product(graph, term.value, may_cancel)]
+    products = [
+        term for term in total.terms if _is_product(graph, term.value, total.result.shape, may_cancel)
+    ]
     rest = [term for term in total.terms if term not in products]
     if len(rest) > 1 and _cannot_cancel(Known.of(graph), total.result, rest):
         return total.terms
     return products
 
 
-def _is_product(graph: Graph, value: Value, may_be_exact: bool) -> bool:
+def _is_product(graph: Graph, value: Value, shape: Shape, may_be_exact: bool) -> bool:
     """Whether it is made of smaller tensors or by a contraction, and is rounded on the way."""
 
     def may_absorb(node: Node) -> bool:
@@ -91,8 +94,14 @@ def _is_product(graph: Graph, value: Value, may_be_exact: bool) -> bool:
     is_thin = not any(term_of(factor.indices) >= term_of(network.output) for factor in tensors)
     if may_be_exact:
         return is_thin
+    # A product that is broadcast over the matrix is a row or a column, such as a weighted mean.
+    matrix = zip(network.output[::-1], shape[:-3:-1])
+    is_spread = value.rank >= min(2, len(shape)) and all(
+        length == 1 or (index is not None and any(index in factor.indices for factor in tensors))
+        for index, length in matrix
+    )
     rounding = [factor for factor in tensors if not _only_picks(graph, factor.value)]
-    return is_thin and len(rounding) > 1
+    return is_thin and is_spread and len(rounding) > 1
 
 
 def _only_picks(graph: Graph, value: Value) -> bool:

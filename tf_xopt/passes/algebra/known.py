@@ -244,7 +244,8 @@ class Known:
         if kind_of(node) is Kind.MOVE and "Diag" in node.op and "Part" not in node.op:
             is_set = node.op not in DIAGONAL_MATRICES
             elsewhere = operands[0] if is_set else operands[4] if len(operands) > 4 else ZERO
-            return _chosen(_within(ranges, 0, 0), operands[is_set], elsewhere)
+            is_on_it = EITHER if has_extents(value.shape[-2:]) else _within(ranges, 0, 0)
+            return _chosen(is_on_it, operands[is_set], elsewhere)
         return _of_elementwise(node, operands) if kind_of(node) is Kind.ELEMENTWISE else None
 
 
@@ -287,8 +288,10 @@ def _moved(node: Node) -> Value:
 
 def _deciding(node: Node) -> Sequence[int]:
     """The operands of an elementwise op that can decide its result alone."""
-    if node.op in ("Mul", "LogicalAnd", "LogicalOr", "Add", "AddV2", "Sub"):
+    if node.op in ("Mul", "LogicalAnd", "LogicalOr", "Add", "AddV2"):
         return 0, 1
+    if node.op == "Sub":  # -inf less its row's maximum is NaN, if the row is masked everywhere
+        return (1,)
     if node.op == "RealDiv" and node.inputs[1].size != 1:  # 0/0 is what a fully masked row may come to
         return ()
     return (0,) if node.op in SELECTS else (traits.LINEAR_IN[node.op],) if node.op in traits.LINEAR_IN else ()
@@ -307,7 +310,7 @@ def _of_elementwise(node: Node, operands: list[Bounds | None]) -> Bounds | None:
             return _ARITHMETIC[op](*known)
     for position in _deciding(node):
         if op in traits.ADDS:
-            if operands[position] == ((math.inf,) * 2 if (op, position) == ("Sub", 1) else (-math.inf,) * 2):
+            if operands[position] == ((math.inf,) * 2 if op == "Sub" else (-math.inf,) * 2):
                 return -math.inf, -math.inf
         elif operands[position] == ZERO:
             return ZERO

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import chain
 
-from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.graph.ir import Graph, Value, post_order
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.search import Move, builder_at, improved, is_worth_a_move
 from tf_xopt.passes.context import Context
@@ -34,14 +34,14 @@ def without_blank_blocks(graph: Graph, known: Known, context: Context, most_band
         exact, needs_speculation = Divider(sheet, known).layouts(most_bands, may_drop_masks), has_softmax
         for layout in exact:
             bands = Bands(builder_at(sheet.seed.node, context), known, sheet, layout)
-            yield _move(sheet, {value: bands.whole(value) for value in wanted})
+            yield _move(graph, sheet, {value: bands.whole(value) for value in wanted})
             needs_speculation = has_softmax and bands.multiplies_blanks
         if needs_speculation:
             hopeful = hoping(graph, known)
             for layout in exact or Divider(sheet, hopeful).layouts(most_bands, may_drop_masks):
                 if guess := Speculation(graph, known, hopeful, sheet, layout):
                     bands = Bands(builder_at(sheet.seed.node, context), guess.known, sheet, layout)
-                    yield _move(sheet, {x: guess.checked(bands, x, bands.whole(x)) for x in wanted})
+                    yield _move(graph, sheet, {x: guess.checked(bands, x, bands.whole(x)) for x in wanted})
 
     def finder(graph: Graph, context: Context) -> Iterator[Iterator[Move]]:
         return (chain.from_iterable(map(moves, sheets)) for sheets in costly_sheets(graph, known, context))
@@ -62,6 +62,9 @@ def _to_put_together(graph: Graph, sheet: Sheet) -> list[Value]:
     return sheet.needed_whole(graph) if has_product else []
 
 
-def _move(sheet: Sheet, results: dict[Value, Value]) -> Move:
+def _move(graph: Graph, sheet: Sheet, results: dict[Value, Value]) -> Move:
+    """A value whose op cannot make blocks was sliced for them, and stays as it is."""
+    read = set(post_order(results.values(), lambda x: () if x.node in graph.positions else x.node.inputs))
+    results = {old: new for old, new in results.items() if old not in read or old.node in sheet.sinks}
     origin = sheet.seed.node.origin
     return Move(sheet.nodes, results, f"left out the blank blocks of {origin.op} {origin.name!r}")

@@ -107,7 +107,7 @@ class Bands(Parts):
         for part in parts:
             operands.append((yield part))
         self.stand_for(node)
-        if is_sum and self._is_merged(node, run):
+        if is_sum and self._is_merged(node):
             operands = [builder.cast(x, x.dtype.accumulator) for x in operands]
         shapes = [shape_of(*part) for part in parts]
         if run.is_blank and rule.kind is Kind.CONTRACTION:
@@ -122,12 +122,12 @@ class Bands(Parts):
         gone = [axis for axis, label in enumerate(rule.operands[0]) if label in rule.reduced]
         return builder.reduce(node.op, operands[0], gone, node.attrs["keep_dims"])
 
-    def _is_merged(self, node: Node, run: Run) -> bool:
+    def _is_merged(self, node: Node) -> bool:
         """Whether the block's result is one of several terms, aside from those of blank blocks."""
         rule, (row, _) = rule_for(node), self._sheet.sinks[node]
         assert rule is not None
         is_one_run = all(sum(not run.is_blank for run in band.runs) <= 1 for band in self._layout)
-        return run.is_blank or node.op == "Mean" or row in rule.reduced or not is_one_run
+        return node.op == "Mean" or row in rule.reduced or not is_one_run
 
     def _merged(self, node: Node, pieces: Sequence[Value]) -> Value:
         builder, op = self.builder, traits.REDUCES_WITH.get(node.op, "AddV2")

@@ -9,6 +9,7 @@ the results are computed again as written.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tf_xopt.graph.extents import size_of
@@ -127,19 +128,29 @@ class _Bounds:
     def _upper(self, x: Value, depth: int) -> Value:
         builder, node = self._builder, x.node
         if not self._is_open(x, depth):
-            return builder.reduce("Max", builder.cast(x, self._dtype), range(x.rank))
+            return self._largest(x)
         if node.op in ("Add", "AddV2", "AddN"):
             return builder.fold("AddV2", self._operands(x, depth, self._upper))
         if node.op == "Sub":
             terms = node.inputs[0], builder.map("Neg", node.inputs[1])
             return builder.fold("AddV2", [self._upper(y, depth - 1) for y in terms])
-        if node.op in ("Mul", "RealDiv") and node.inputs[1].size == 1:
-            factor = builder.cast(builder.reshape(node.inputs[1], ()), self._dtype)
-            scaled = builder.map(node.op, self._upper(node.inputs[0], depth - 1), factor)
-            return builder.select(builder.map("Greater", factor, 0), scaled, self._magnitude(x, depth))
         if node.op == "Cast" or kind_of(node) in _VIEWS:
             return self._upper(node.inputs[0], depth - 1)
-        return self._magnitude(x, depth)
+        sources = post_order([x], lambda y: y.node.inputs if self._is_open(y, depth) else ())
+        if not any(
+            y.contents is not None and abs(y.contents).max() >= _FAR for y in sources if y.dtype.is_float
+        ):
+            return self._magnitude(x, depth)
+        # The mask is among its sources, so a magnitude would never pass the check.
+        operands = sorted(node.inputs, key=lambda y: y.size == 1) if node.op == "Mul" else node.inputs
+        if node.op not in ("Mul", "RealDiv") or operands[1].size != 1:
+            return self._largest(x)
+        factor = builder.cast(builder.reshape(operands[1], ()), self._dtype)
+        scaled = builder.map(node.op, self._upper(operands[0], depth - 1), factor)
+        return builder.select(builder.map("Greater", factor, 0), scaled, math.inf)
+
+    def _largest(self, x: Value) -> Value:
+        return self._builder.reduce("Max", self._builder.cast(x, self._dtype), range(x.rank))
 
     def _magnitude(self, x: Value, depth: int) -> Value:
         builder, node, rule = self._builder, x.node, rule_for(x.node)
@@ -156,4 +167,4 @@ class _Bounds:
             if node.op == "Mul" or rule.kind is Kind.CONTRACTION:
                 lengths = {k: n for y, term in zip(node.inputs, rule.operands) for k, n in zip(term, y.shape)}
                 return builder.times(builder.fold("Mul", operands), size_of(lengths[k] for k in rule.reduced))
-        return builder.reduce("Max", builder.map("Abs", builder.cast(x, self._dtype)), range(x.rank))
+        return self._largest(builder.map("Abs", builder.cast(x, self._dtype)))

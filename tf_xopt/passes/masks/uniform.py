@@ -1,4 +1,4 @@
-"""Sums of products in which an operand does not change along a summed axis: Σⱼ u·vⱼ = (m·u)·Σⱼ(vⱼ/m).
+"""Sums of products in which an operand does not change along a summed axis: Σⱼ u·vⱼ = u·Σⱼ(vⱼ/m)·m.
 
 With m a power of two, no less than the number of terms, this is exact and the sum is in range.
 """
@@ -38,7 +38,8 @@ def contracted(
     lengths = {
         k: n for term, shape in zip(rule.operands, shapes) for k, n in zip(term, shape) if k is not None
     }
-    operands = list(operands)
+    is_uniform = [x.shape for x in operands] != list(shapes)
+    operands = [builder.cast(x, x.dtype.accumulator) if is_uniform else x for x in operands]
     counts: list[Size] = []
     for label in sorted(rule.reduced):
         having = [i for i, x in enumerate(operands) if label in _long(x, rule.operands[i])]
@@ -51,10 +52,7 @@ def contracted(
             counts.append(_power_above(lengths[label]))
         elif not having:
             counts.append(lengths[label])
-    if counts:
-        smallest = min(range(len(operands)), key=lambda i: operands[i].size)
-        operands[smallest] = builder.times(operands[smallest], size_of(counts))
-    return _applied(builder, node, rule, operands)
+    return builder.times(_applied(builder, node, rule, operands), size_of(counts))
 
 
 def _power_above(length: Size) -> int:

@@ -20,7 +20,7 @@ from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.passes.split.prepare.comparisons import Pins
 from tf_xopt.passes.split.prepare.stored_values import FOR_TILES
 from tf_xopt.passes.split.tasks import Body
-from tf_xopt.rules import Kind, kind_of, rule_for, traits
+from tf_xopt.rules import Kind, rule_for, traits
 from tf_xopt.rules.rule import why_no_rule
 
 # Where memory does not call for loops, they must promise to take at most this share of the time.
@@ -34,6 +34,7 @@ _TILES_AT_ONCE = (
     16  # the room that a trip is taken to need, in its largest tiles, with what is live around it
 )
 
+_POINTWISE = (Kind.ELEMENTWISE, Kind.BROADCAST, Kind.RESHAPE, Kind.MOVE)
 _NO_SHARED_AXIS = "its readers and the ops that make it share no axis to cut further"
 
 
@@ -92,7 +93,8 @@ def _made_from_indices(graph: Graph) -> set[Value]:
     """Such as a causal mask. It is fused into its readers' tiles, and may then be left out of most."""
     found: set[Value] = set()
     for node in graph.nodes:
-        is_cheap = kind_of(node) in (Kind.ELEMENTWISE, Kind.BROADCAST, Kind.RESHAPE, Kind.MOVE)
+        rule = rule_for(node)
+        is_cheap = rule and rule.effort <= 1 and rule.kind in _POINTWISE
         if is_cheap and all(x in found or x.contents is not None for x in node.inputs):
             found.update(node.outputs)
     return found
