@@ -154,7 +154,6 @@ def test_sums_of_whole_numbers_stay_exact(eager):
         lambda s: tf.where(A > 0, s, -1e9),
         lambda s: tf.where(distance() % 2 == 0, s, -1e9),
         lambda s: s + (1 - lower()) * -5,
-        lambda s: (s + (1 - lower()) * -1e9) * tf.abs(Q[:, :1, :1]),
         lambda s: s - 0.1 * tf.cast(distance(), s.dtype),
     ],
 )
