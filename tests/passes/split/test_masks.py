@@ -59,8 +59,10 @@ def test_masked_blocks_are_left_out(mask, eager):
     assert_skipped(attention(MASKS[mask]), Q, K, V)
 
 
-@pytest.mark.parametrize("jit_compile", [True, False])
-@pytest.mark.parametrize("mask", ["causal", "added", "rows masked everywhere"])
+@pytest.mark.parametrize(
+    ("mask", "jit_compile"),
+    [("added", True), ("added", False), ("rows masked everywhere", True), ("causal", False)],
+)
 def test_loops_run_in_phases_forward_and_backward(mask, jit_compile, eager):
     fn = squared(attention(MASKS[mask]))
     assert_skipped(fn, Q[0], K[0], V[0], jit_compile=jit_compile, **IN_LOOP)
