@@ -45,6 +45,14 @@ CASES = {
     "einsum of two operands": (lambda x: tf.einsum("ijk,ilk->ijl", x, x), {"Einsum": 1}),
     "branch on a shape": (lambda x: tf.cond(tf.size(x) > 9, lambda: tf.exp(x), lambda: x), {"Exp": 1}),
     "nested call": (lambda x: tf.function(tf.exp)(x) * tf.exp(x), {"Exp": 1, "Mul": 1}),
+    "transposes into a product": (
+        lambda x: tf.matmul(tf.transpose(x, [0, 2, 1]), tf.transpose(x, [0, 2, 1]), adjoint_b=True),
+        {"BatchMatMulV2": 1},
+    ),
+    "transpose of a batch axis": (
+        lambda x: tf.transpose(x[:, :4], [1, 0, 2]) @ x[:, :5],
+        {"Slice": 2, "Transpose": 1, "BatchMatMulV2": 1},
+    ),
     "gradient stop": (lambda x: tf.stop_gradient(x), {"StopGradient": 1}),
 }
 
@@ -59,6 +67,21 @@ def test_conjugates_cancel_only_in_pairs():
     z = normal(3, 4, dtype="complex64")
     assert convert(lambda z: tf.linalg.adjoint(tf.linalg.adjoint(z)), z, **ALONE) == {}
     assert convert(lambda z: tf.transpose(tf.linalg.adjoint(z)), z, **ALONE) == {"Conj": 1}
+
+
+def test_a_product_takes_in_no_transpose_as_an_adjoint():
+    z = normal(2, 3, 3, dtype="complex64")
+    assert convert(lambda z: tf.linalg.matrix_transpose(z) @ z, z, **ALONE)["Transpose"] == 1
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_running_sum_of_ones_is_a_count(exclusive, reverse):
+    def counted(term):
+        return lambda x: x * tf.cumsum(term * tf.ones_like(x), 1, exclusive, reverse)
+
+    assert "Cumsum" not in convert(counted(1), X, **ALONE)
+    assert "Cumsum" in convert(lambda x: counted(x[0, 0, 0])(x), X, **ALONE)
 
 
 def test_narrowing_integer_casts_stay():
@@ -90,6 +113,26 @@ def test_a_sort_that_is_needed_whole_stays():
         return ordered[:, :2], ordered
 
     assert not any("sorting" in message for message in check(fn, normal(5, 20)).messages("simplify"))
+
+
+BRACKETED = {
+    "a constant after a difference": lambda a, small, fill: (a - (a + small)) + fill(1e-6),
+    "a constant among terms that cancel": lambda a, small, fill: -a + fill(3.0) + small * small,
+    "a constant after a product": lambda a, small, fill: [
+        tf.exp(sign * a) * tf.exp(-sign * a) * fill(1e20) for sign in (20, -21)
+    ],
+}
+
+
+@pytest.mark.parametrize("name", BRACKETED)
+def test_grappler_keeps_the_brackets_around_what_became_a_constant(name):
+    def fn(a, small):
+        return BRACKETED[name](a, small, lambda value: tf.fill(tf.shape(a), value))
+
+    args, signature = (3 + 1e-6 * normal(9, 9), 1e-4 * normal(9, 9, seed=1)), [tf.TensorSpec([None] * 2)] * 2
+    with always_rewritten():
+        got = tf_xopt.function(fn, jit_compile=False, autograph=False, input_signature=signature)(*args)
+    np.testing.assert_allclose(got, fn(*args), rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", "complex64"])

@@ -165,7 +165,8 @@ class Executor(Backend):
             guarded = grappler.with_guarded_predicate(subgraph) if is_condition else subgraph
             return self.inside(node, subgraph).before_export(guarded, is_stored)
 
-        return grappler.without_empty_products(grappler.with_guarded_extrema(map_subgraphs(graph, exported)))
+        graph = grappler.with_guarded_brackets(grappler.with_guarded_extrema(map_subgraphs(graph, exported)))
+        return grappler.without_empty_products(graph)
 
 
 class _Listed(Collector):
