@@ -12,6 +12,7 @@ from harness import (
     kernel,
     kernel_arguments,
     kernel_product,
+    normal,
     plan,
 )
 
@@ -117,6 +118,20 @@ def test_a_limit_that_the_search_misses_gets_a_roomier_plan_than_the_smallest(mo
 
     monkeypatch.setattr(Planner, "plan", missing)
     assert 10_000 < check(kernel_product, X, Y, V, memory_limit="120KB").peak < 40_000
+
+
+def test_a_rewrite_for_time_is_given_up_if_no_plan_fits_with_it(monkeypatch, eager):
+    def fn(a, b, c):
+        return a @ b + a @ c
+
+    fits, args = Run.fits, [normal(30, 30, seed=seed) for seed in range(3)]
+    assert check(fn, *args, memory_limit="1MB").messages("algebra")
+    monkeypatch.setattr(
+        Run, "fits", lambda run, limit: fits(run, limit) and "algebra" not in run.changed_by()
+    )
+    rewritten = check(fn, *args, memory_limit="1MB")
+    assert not rewritten.messages("algebra")
+    assert rewritten.messages("algebra", "left_alone") == ["no plan with its rewrites fits the limit"]
 
 
 def test_a_faulty_pass_is_rolled_back_unless_strict(monkeypatch):

@@ -50,6 +50,14 @@ def test_a_tile_of_columns_is_turned_on_its_side(jit, tmp_path):
     assert f"[1009,{loop['tile']}]" not in text
 
 
+def test_a_batch_of_one_in_a_trip_is_a_plain_product():
+    def fn(a, b):
+        return tf.reduce_max(tf.tanh(tf.einsum("bik,bjk->bij", a, b)), [1, 2])
+
+    arguments = normal(5, 200, 200), normal(5, 200, 200, seed=1)
+    assert ops_of(check(fn, *arguments, tensor_size_threshold="170KB"), *arguments)["MatMul"] == 1
+
+
 PRODUCTS = {
     "small left": lambda k, v: tf.matmul(v, k, transpose_a=True),
     "large left": lambda k, v: tf.matmul(k, v, transpose_a=True),

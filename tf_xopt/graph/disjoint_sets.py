@@ -1,6 +1,6 @@
 """Disjoint sets."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -25,3 +25,10 @@ class DisjointSets(Generic[Item]):
         a, b = self.find(a), self.find(b)
         if a != b:
             self._parents[b] = a
+
+    def grouped(self, items: Iterable[Item]) -> list[list[Item]]:
+        """These items by their sets, in the order in which they come."""
+        groups: dict[Item, list[Item]] = {}
+        for item in items:
+            groups.setdefault(self.find(item), []).append(item)
+        return list(groups.values())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from tf_xopt.rules.regions import Shift
 from tf_xopt.rules.rule import Label
 from tf_xopt.rules.slicing import gradient_ranges, slice_ranges, take_ranges, whole
 from tf_xopt.rules.softmax import SPARSE_ENTROPY
+
+_MOST_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ def shape_of(value: Value, box: Box) -> Shape:
         len(s) if isinstance(s, range) else s.size if isinstance(s, Picked) else n
         for s, n in zip(box, value.shape)
     )
+
+
+def entries(value: Value, box: Box) -> int:
+    return planned(size_of(shape_of(value, box)))
+
+
+def are_little(value: Value, boxes: Iterable[Box]) -> bool:
+    """Whether it could pay to compute these parts alone."""
+    return sum(entries(value, box) for box in boxes) <= _MOST_SHARE * planned(value.size)
 
 
 def ranges_of(value: Value, box: Box) -> list[range]:

@@ -5,7 +5,6 @@ The gradient of a slice is such a padding. With it moved outward, the backward p
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
@@ -21,7 +20,6 @@ from tf_xopt.rules.elementwise import IDENTITIES
 from tf_xopt.rules.rule import Label
 
 _Cuts = dict[Label, range]
-_MOST_SHARE = 0.75
 _LINEAR = (Kind.TRANSPOSE, Kind.RESHAPE, Kind.BROADCAST)
 
 
@@ -44,11 +42,7 @@ def moved_outward(graph: Graph, context: Context) -> Iterator[list[Move]]:
                 supports[node.output] = tuple(map(found.get, rule.results[0]))  # type: ignore[arg-type]
             for x in filter(supports.__contains__, node.inputs):
                 groups.join(x.node, node)
-    scopes = defaultdict(list)
-    for node in graph.nodes:
-        if node in cuts or (node.outputs and node.output in supports):
-            scopes[groups.find(node)].append(node)
-    for scope in scopes.values():
+    for scope in groups.grouped(n for n in graph.nodes if n in cuts or (n.outputs and n.output in supports)):
         if is_worth_a_move(filter(cuts.__contains__, scope), context.backend):
             yield [_move(graph, context, scope, supports, cuts)]
 
@@ -91,14 +85,7 @@ def _unpadded(node: Node, known: Known) -> Box | None:
     if not filled:
         return None
     box = boxes.hull(result, [boxes.box_of(result, ranges) for ranges in filled])
-    return box if _share(result, box) <= _MOST_SHARE else None
-
-
-def _share(value: Value, box: Box) -> float:
-    share = 1.0
-    for run, length in zip(ranges_of(value, box), ranges_of(value, everything(value))):
-        share *= len(run) / len(length)
-    return share
+    return box if boxes.are_little(result, [box]) else None
 
 
 def _cuts(node: Node, supports: Mapping[Value, Box], known: Known) -> _Cuts:

@@ -6,22 +6,19 @@ little of it, it asks its own operands for parts in turn.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
-from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.passes.algebra import boxes
-from tf_xopt.passes.algebra.boxes import BATCH, Box, Picked, Selection, everything, shape_of
+from tf_xopt.passes.algebra.boxes import BATCH, Box, Picked, Selection, entries, everything, shape_of
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.parts import Part, Parts, Steps
 from tf_xopt.passes.algebra.search import Move, builder_at, is_movable, is_worth_a_move
 from tf_xopt.passes.context import Context
 from tf_xopt.rules import traits
 
-_MOST_SHARE = 0.75
 _MOST_BOXES = 4
 
 
@@ -34,11 +31,7 @@ def pushed_inward(graph: Graph, context: Context) -> Iterator[list[Move]]:
     for value in needed:
         for reader in graph.consumers[value]:
             groups.join(value.node, reader)
-    scopes = defaultdict(list)
-    for node in graph.nodes:
-        if node in taken or (node.outputs and node.output in needed):
-            scopes[groups.find(node)].append(node)
-    for scope in scopes.values():
+    for scope in groups.grouped(n for n in graph.nodes if n in taken or (n.outputs and n.output in needed)):
         opened = [node for node in scope if node.output in needed]
         if not is_worth_a_move(opened, context.backend):
             continue
@@ -80,10 +73,7 @@ def _needed(graph: Graph, taken: Mapping[Node, Part], is_compiled: bool) -> dict
         if node.outputs and node.output in wanted and node.output not in whole and is_movable(graph, node):
             parts = _merged(node.output, wanted[node.output])
             found = [boxes.operand_parts(node, box, is_compiled) for box in parts]
-            is_little = sum(_size(node.output, box) for box in parts) <= _MOST_SHARE * planned(
-                node.output.size
-            )
-            if is_little and None not in found:
+            if boxes.are_little(node.output, parts) and None not in found:
                 needed[node.output] = parts
                 requests = [request for each in found for request in each or ()]
         if requests is None and node in taken:
@@ -102,16 +92,12 @@ def _merged(value: Value, wanted: Sequence[Box]) -> list[Box]:
     for box in dict.fromkeys(wanted):
         for other in found:
             both = boxes.hull(value, [box, other])
-            if _size(value, both) <= _size(value, box) + _size(value, other):
+            if entries(value, both) <= entries(value, box) + entries(value, other):
                 found[found.index(other)] = both
                 break
         else:
             found.append(box)
     return found if len(found) <= _MOST_BOXES else [boxes.hull(value, found)]
-
-
-def _size(value: Value, box: Box) -> int:
-    return math.prod(map(planned, shape_of(value, box)))
 
 
 class _FromHulls(Parts):

@@ -45,6 +45,10 @@ class Setting(NamedTuple):
         known = Known(graph, self.given)
         return lambda values: Setting([known.fact(x) if x else None for x in values], self.copies)
 
+    def on_trips(self, first_units: range, phases: int = 1) -> Setting:
+        """From the setting of a loop's operands to that of its body, on the trips that start there."""
+        return Setting([Fact.between(first_units[0], first_units[-1]), *self.given], self.copies * phases)
+
 
 class Skipper:
     def __init__(self, context: Context, most_copies: int) -> None:
@@ -93,11 +97,11 @@ class Skipper:
         tile, left, trips = division
         if not (isinstance(tile, int) and isinstance(left, int) and isinstance(trips, int) and trips):
             return None
-        loop = MaskedLoop(self, trip_graph(body, tile, backend.is_compiled), tile, left, trips, setting)
-        known = Known(loop.trip, loop.setting_on(range(trips), 1).given)
-        loop.places = costly_sheets(loop.trip, known, self._context)
-        loop.most_copies = self._most_copies // setting.copies
-        return loop if loop.places else None
+        trip = trip_graph(body, tile, backend.is_compiled)
+        known = Known(trip, setting.on_trips(range(left, left + tile * trips, tile)).given)
+        places = costly_sheets(trip, known, self._context)
+        most_copies = self._most_copies // setting.copies
+        return MaskedLoop(self, trip, tile, left, trips, setting, places, most_copies) if places else None
 
 
 def _takes_too_much(old: Graph, new: Graph, backend: Backend, room: float, ceiling: float) -> bool:
@@ -106,7 +110,7 @@ def _takes_too_much(old: Graph, new: Graph, backend: Backend, room: float, ceili
     return is_too_large or after.expected().peak > max(room, before.expected().peak)
 
 
-@dataclass
+@dataclass(frozen=True)
 class MaskedLoop:
     skipper: Skipper
     trip: Graph  # without any loops of its own
@@ -114,16 +118,16 @@ class MaskedLoop:
     left: int
     trips: int
     setting: Setting  # of its operands
-    places: Sequence[Sequence[Sheet]] = ()
-    most_copies: int = 1
+    places: Sequence[Sequence[Sheet]]
+    most_copies: int
 
     @property
     def remainder(self) -> Setting:
-        return self.setting._replace(given=[Fact.between(0, 0), *self.setting.given])
+        return self.setting.on_trips(range(1))
 
     def setting_on(self, trips: range, phases: int) -> Setting:
-        first_unit = Fact.between(*(self.left + self.tile * trips[end] for end in (0, -1)))
-        return Setting([first_unit, *self.setting.given], self.setting.copies * phases)
+        first_units = range(self.left, self.left + self.tile * self.trips, self.tile)
+        return self.setting.on_trips(first_units[trips.start : trips.stop], phases)
 
     def phases(self, build: Callable[[Setting], Graph]) -> list[tuple[int, int, Graph]]:
         """For each, its trips, the trip before which it ends, and what `build` gives for it."""
