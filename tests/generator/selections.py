@@ -58,6 +58,20 @@ def _gathered(p, a, s):
     return f"tf.gather({a}, {indices}, axis={axis}, batch_dims={batch})"
 
 
+def _at_computed_position(p, a, s):
+    axis, start = p.pick(range(len(s))), p.indices(2)
+    if p.chance(0.3):
+        begin = ", ".join(start if other == axis else "0" for other in range(len(s)))
+        return f"tf.slice({a}, [{begin}], {[1 if other == axis else -1 for other in range(len(s))]})"
+    index = p.pick([start, f"{start} - 1"])
+    return p.pick([f"{a}[{':, ' * axis}{index}]", f"{a}[..., {index}{', :' * (len(s) - 1 - axis)}]"])
+
+
+def _of_flattened_layer(p, a, s):
+    layer = p.add(f"tf.tensordot({a}, {p.fresh(s[-1], p.size())}, 1)")
+    return _sliced(p, layer, p.shape(layer))
+
+
 def _of_computed(*selections):
     def step(p, a, _):
         a = _computed(p, a)
@@ -75,6 +89,8 @@ SELECTIONS = {
     "one entry": _of_computed(lambda p, a, s: f"{a}[{', '.join(str(p.axis(range(n))) for n in s)}]"),
     "last position": _of_computed(lambda p, a, s: f"{a}[..., {p.pick(['-1', '-1:'])}, :]"),
     "window of a result": _of_computed(_window),
+    "computed position": _of_computed(_at_computed_position),
+    "part of a flattened layer": _of_computed(_of_flattened_layer),
     "gather from a result": _of_computed(_gathered),
     "entries of a result": _of_computed(
         lambda p, a, s: p.pick(

@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import check, integers, normal, plan, with_gradients
 
 import tf_xopt
+from tf_xopt.passes.algebra.regrouping import regrouped
 
 T = tf.transpose
 N = 24
@@ -87,6 +90,14 @@ LEFT_AS_WRITTEN = {
     ),
     "most of the rows": (lambda a, b: (a @ b)[1:], A, B),
     "slice and whole": (lambda a, b: [p := a @ b, p[0]], A, B),
+    "uneven once flattened": (lambda h, w: tf.tensordot(h, w, 1)[:, -2:], SEQUENCE, A),
+    "two computed positions": (lambda a, b, i: (a @ b)[i, i + 1], A, B, integers(12)),
+    "compared at a computed place": (
+        lambda a, b, i: (p := tf.exp(a @ b))[i] > p[:, i],
+        A / 9,
+        B,
+        integers(9),
+    ),
     "slice of a scan": (lambda a: tf.cumsum(a)[-1], A),
     "compared with its entry": (lambda a, b: (p := tf.exp(a @ b))[0, :2] > p[0, 1], A / 9, B),
 }
@@ -125,6 +136,11 @@ SLICED = {
     "two corners": (lambda a, b: (p := a @ b)[:2, :2] + p[-2:, -2:], A, B),
     "overlap": (lambda a, b: (p := tf.sin(a @ b))[1:5] - p[2:6], A, B),
     "last position": (lambda h, w: layer(layer(h, w), w)[:, -1], SEQUENCE, A),
+    "flattened layers": (lambda h, w: tf.tensordot(tf.tanh(tf.tensordot(h, w, 1)), w, 1)[:, -1], SEQUENCE, A),
+    "heads": (lambda h, w: tf.reshape(h @ w, [3, 12, 4, 6])[1:, :, 2], SEQUENCE, A),
+    "computed position": (lambda h, w, i: layer(h, w)[:, i - 12], SEQUENCE, A, integers(12)),
+    "after an ellipsis": (lambda h, w, i: (h @ w)[..., i, :], SEQUENCE, A, integers(12, dtype="int64")),
+    "computed window": (lambda a, b, i: tf.slice(a @ b, [0, i], [-1, 3]), A, B, integers(12)),
     "joined": (lambda a, b: tf.pad(tf.concat([a @ b, b @ a], 0), [[2, 0], [1, 1]])[N - 1 : N + 4], A, B),
     "band": (lambda a, b: tf.linalg.band_part(a @ b, 2, 0)[5:8], A, B),
     "gather": (lambda a, b, i: tf.gather(tf.sin(a @ b), i, axis=1), A, B, integers(N, 2, 2)),
@@ -144,6 +160,31 @@ def test_a_bad_index_does_what_it_does_in_stock(eager):
     assert check(fn, *args).messages("algebra")
     with pytest.raises(tf.errors.InvalidArgumentError):
         plan(fn, *args, jit_compile=False).function(*args)
+
+
+@pytest.mark.parametrize("take", [lambda x, i: x[i], lambda x, i: tf.slice(x, [i, 0], [2, N])])
+def test_a_bad_start_is_an_error_as_in_stock(take, jit, eager):
+    args = A, B, tf.constant(N + 5)
+    rewritten = plan(lambda a, b, i: take(a @ b, i), *args, jit_compile=jit)
+    assert rewritten.messages("algebra")
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        rewritten.function(*args)
+
+
+@pytest.mark.parametrize(("lengths", "others"), [([4, 6], [24]), ([24], [2, 3, 4]), ([4, 6], [3, 8])])
+def test_runs_are_found_again_after_a_reshape(lengths, others):
+    def by_entries(lengths):
+        runs = [
+            {range(n)[a:b:s] for a, b, s in itertools.product(range(n + 1), repeat=3) if a < b and s}
+            for n in lengths
+        ]
+        numbers = np.arange(24).reshape(lengths)
+        return {tuple(numbers[np.ix_(*box)].flat): list(box) for box in itertools.product(*runs)}
+
+    expected = by_entries(others)
+    for entries, runs in by_entries(lengths).items():
+        found = regrouped(runs, lengths, others)
+        assert found == expected.get(entries) or (found is None and min(map(len, (lengths, others))) > 1)
 
 
 def test_padding_is_not_multiplied(eager):

@@ -10,7 +10,9 @@ from tf_xopt.graph.extents import Size, has_extents, number, planned, size_of
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import Shape
+from tf_xopt.passes.algebra.regrouping import regrouped
 from tf_xopt.rules import Kind, rule_for, traits
+from tf_xopt.rules.layout import reshape_groups
 from tf_xopt.rules.regions import Shift
 from tf_xopt.rules.rule import Label
 from tf_xopt.rules.slicing import gradient_ranges, slice_ranges, take_ranges, whole
@@ -187,6 +189,8 @@ def operand_parts(node: Node, box: Box, is_compiled: bool) -> list[tuple[Value, 
             if axis is not None and isinstance(part, range):
                 ranges[axis] = _shifted(part, Shift(ranges[axis].start, ranges[axis].step))
         return [(node.inputs[0], box_of(node.inputs[0], ranges))]
+    if rule.kind is Kind.RESHAPE and not is_picked:
+        return _before_reshape(node, box)
     if (cuts := cuts_of(node, box)) is None or (rule.kind is Kind.OTHER and not rule.may_overreach):
         return None
     parts = mapped_parts(node, cuts)
@@ -194,6 +198,23 @@ def operand_parts(node: Node, box: Box, is_compiled: bool) -> list[tuple[Value, 
     if parts and is_picked and not any(_picked_axis(part) >= 0 for _, part in parts):
         return None
     return parts
+
+
+def _before_reshape(node: Node, box: Box) -> list[tuple[Value, Box]] | None:
+    x, result = node.inputs[0], node.output
+    selections: dict[int, Selection] = {}
+    for before, after in reshape_groups(x.shape, result.shape):
+        if len(before) == len(after) == 1:
+            selections[before[0]] = box[after[0]]
+        elif any(box[axis] is not None for axis in after):
+            lengths, others = [result.shape[a] for a in after], [x.shape[a] for a in before]
+            if has_extents([*lengths, *others]):
+                return None
+            runs = [ranges_of(result, box)[axis] for axis in after]
+            if not (found := regrouped(runs, list(map(number, lengths)), list(map(number, others)))):
+                return None
+            selections.update(zip(before, found))
+    return [(x, with_axes(x, selections)), *((y, everything(y)) for y in node.inputs[1:])]
 
 
 def mapped_parts(node: Node, cuts: dict[Label, range | Picked | Batch]) -> list[tuple[Value, Box]] | None:

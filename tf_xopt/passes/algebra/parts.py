@@ -112,7 +112,7 @@ class Parts:
         full = [builder.broadcast(x, shape_of(*part)) for x, part in zip(made, operands)]
         if boxes.placements(node):
             return self._placed(node, box, full)
-        if node.op in traits.SLICES and len(operands) == 1:
+        if rule.kind is Kind.RESHAPE or (node.op in traits.SLICES and len(operands) == 1):
             return builder.reshape(full[0], shape_of(result, box))
         return self.tile(node, boxes.cuts_of(node, box) or {}, full).build()[0]
 

@@ -57,8 +57,12 @@ def improved(
 
 def is_movable(graph: Graph, node: Node) -> bool:
     """Whether a move may replace the node, or look through it."""
+    return is_replaceable(graph, node) and bool(rule_for(node))
+
+
+def is_replaceable(graph: Graph, node: Node) -> bool:
     is_free = not node.controls and node not in graph.awaited and node.op not in traits.BARRIER
-    return is_free and len(node.outputs) == 1 and not node.subgraphs and bool(rule_for(node))
+    return is_free and len(node.outputs) == 1 and not node.subgraphs
 
 
 def is_worth_a_move(nodes: Iterable[Node], backend: Backend) -> bool:

@@ -10,14 +10,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
+from tf_xopt.graph.extents import number
 from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.algebra import boxes
 from tf_xopt.passes.algebra.boxes import BATCH, Box, Picked, Selection, entries, everything, shape_of
 from tf_xopt.passes.algebra.known import Known
 from tf_xopt.passes.algebra.parts import Part, Parts, Steps
-from tf_xopt.passes.algebra.search import Move, builder_at, is_movable, is_worth_a_move
+from tf_xopt.passes.algebra.search import Move, builder_at, is_movable, is_replaceable, is_worth_a_move
 from tf_xopt.passes.context import Context
 from tf_xopt.rules import traits
+from tf_xopt.rules.rule import index_type
 
 _MOST_BOXES = 4
 
@@ -47,6 +51,8 @@ def pushed_inward(graph: Graph, context: Context) -> Iterator[list[Move]]:
 
 def _taken(graph: Graph, node: Node, context: Context) -> Part | None:
     """The part of its operand that a slice or a gather gives."""
+    if node.op in traits.SLICES and node.inputs[1].op == "Pack" and is_replaceable(graph, node):
+        return _at_computed_start(node, builder_at(node, context))
     if (node.op not in traits.SLICES and node.op != "GatherV2") or not is_movable(graph, node):
         return None
     if node.op != "GatherV2":
@@ -62,6 +68,43 @@ def _taken(graph: Graph, node: Node, context: Context) -> Part | None:
         axis: Picked(indices, bool(batch)),
     }
     return table, boxes.with_axes(table, selections)
+
+
+def _at_computed_start(node: Node, builder: Builder) -> Part | None:
+    """For `x[:, t]`, or a window on one axis. The same op on that axis's positions lists what it takes.
+
+    So a start that is negative or out of range has the effect that it has in stock.
+    """
+    x, starts = node.inputs[0], node.inputs[1].node.inputs
+    if not (x.is_static and node.output.is_static) or not (found := _moving_entry(node)):
+        return None
+    entry, axis = found
+    length, begin = number(x.shape[axis]), builder.stack([starts[entry]], 0)
+    positions = builder.iota(length, index_type(length))
+    if node.op == "Slice":
+        shape, masks = node.output.shape[axis : axis + 1], {}
+        bounds = [begin, builder.constant(shape, begin.dtype)]
+    else:
+        shape, masks = (), {"shrink_axis_mask": 1}
+        bounds = [begin, builder.plus(begin, 1), builder.constant([1], begin.dtype)]
+    picked = builder.add(node.op, [positions, *bounds], [TensorType(positions.dtype, shape)], **masks)
+    picked.name = node.name  # only a user's slice has its start checked under XLA
+    return x, boxes.with_axes(x, {axis: Picked(picked.output)})
+
+
+def _moving_entry(node: Node) -> tuple[int, int] | None:
+    """Which of a slice's starts matters, and its axis, if all other axes are taken whole."""
+    x, starts = node.inputs[0], node.inputs[1].node.inputs
+    if node.op == "Slice":
+        cut = [a for a, n in enumerate(x.shape) if node.output.shape[a] != n or starts[a].ints() != [0]]
+        return (cut[0], cut[0]) if len(cut) == 1 and 0 < node.output.size < x.size else None
+    index, ellipsis = (node.attrs[f"{name}_mask"] for name in ("shrink_axis", "ellipsis"))
+    whole = node.attrs["begin_mask"] & node.attrs["end_mask"] | ellipsis
+    is_plain = not node.attrs["new_axis_mask"] and node.inputs[3].ints() == [1] * len(starts)
+    if not is_plain or index.bit_count() != 1 or index + whole != 2 ** len(starts) - 1 or not x.size:
+        return None
+    entry = index.bit_length() - 1
+    return entry, entry + (x.rank - len(starts) if 0 < ellipsis < index else 0)
 
 
 def _needed(graph: Graph, taken: Mapping[Node, Part], is_compiled: bool) -> dict[Value, list[Box]]:
