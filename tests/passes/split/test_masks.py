@@ -173,3 +173,17 @@ def test_long_sequences_take_about_half_of_the_arithmetic_within_the_limit():
     assert flops(8192) < 0.62
     assert flops(8192, disable_passes="skip-masked") > 0.99
     assert flops(64) > 0.99
+
+
+def test_the_report_says_when_there_is_no_room_to_skip():
+    def fn(a, b):
+        return tf.linalg.band_part(a, -1, 0) @ b
+
+    def reasons(limit):
+        rewritten = plan(fn, *[tf.TensorSpec([2000, 2000])] * 2, memory_limit=limit)
+        return [
+            message for message in rewritten.messages("split", "left_alone") if "a mask blanks" in message
+        ]
+
+    assert "more memory" in reasons("27MB")[0]
+    assert not reasons("1GB")

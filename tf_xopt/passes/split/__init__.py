@@ -5,6 +5,7 @@
 """
 
 import math
+from typing import NamedTuple
 
 from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.context import Context, Note, everywhere
@@ -14,7 +15,7 @@ from tf_xopt.passes.same_bits.verifier import broken_tags
 from tf_xopt.passes.split import notes, tuning, verify
 from tf_xopt.passes.split.emit import Emitter
 from tf_xopt.passes.split.emit.keeping import with_barriers
-from tf_xopt.passes.split.emit.skipping import Skipper
+from tf_xopt.passes.split.emit.skipping import NO_ROOM, Skipper, not_skipped
 from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.planner import Planner
 from tf_xopt.passes.split.prepare.categorical import with_searched_draws
@@ -38,7 +39,7 @@ def run(graph: Graph, context: Context) -> Graph:
         tuned, tuning_notes = tuning.tuned(plan, planner, context)
         plan = tuned if tuned.fits else plan
     for replans in range(_MOST_REPLANS + 1):
-        emitter, emitted, result = _emitted(plan, planner, context, budget)
+        emitted, result, emission_notes = _emitted(plan, planner, context, budget)
         is_last = not plan.fits or context.is_probe or replans == _MOST_REPLANS
         if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
             break
@@ -53,28 +54,33 @@ def run(graph: Graph, context: Context) -> Graph:
         context.rewrote("put barriers after the tensors that are kept for later, so that XLA keeps no others")
     verify.note_large_tensors(result, context, threshold, min(budget / 4, backend.profile.worth_splitting))
     verify.note_unmeasured_ops(result, context)
-    context.notes += emitter.notes
+    context.notes += emission_notes
     return result
 
 
-def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> tuple[Emitter, Graph, Graph]:
-    """The graph, without and with its barriers. Blank blocks are left out if it then keeps its promises."""
+class _Emission(NamedTuple):
+    without_barriers: Graph
+    graph: Graph
+    notes: list[Note]
 
-    def build(skipper: Skipper | None) -> tuple[Emitter, Graph, Graph]:
+
+def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> _Emission:
+    """Blank blocks are left out if the graph then keeps its promises."""
+
+    def build(skipper: Skipper | None, *more_notes: Note) -> _Emission:
         # The same-bits verifier tells two computations apart by their nodes, so they must not share any.
         emitter = Emitter(planner.tile_ceiling, not is_marked(plan.graph), skipper)
         emitted = emitter.graph(plan)
-        return emitter, emitted, with_barriers(emitted, plan, context)
+        return _Emission(emitted, with_barriers(emitted, plan, context), [*emitter.notes, *more_notes])
 
     is_wanted = "skip-masked" in context.enabled and plan.fits and not context.is_probe
     skipper = Skipper.for_graph(plan.graph, context) if is_wanted else None
     built = build(skipper)
-    if (
-        skipper
-        and skipper.notes
-        and (broken_tags(built[2]) or verify.final_peak(built[2], context, budget) > budget)
-    ):
-        return build(None)
+    if skipper and skipper.changes:
+        if broken_tags(built.graph):
+            return build(None, not_skipped("a comparison needs two uses of them to have the same bits"))
+        if verify.final_peak(built.graph, context, budget) > budget:
+            return build(None, not_skipped(NO_ROOM))
     return built
 
 

@@ -26,12 +26,19 @@ from tf_xopt.passes.masks.speculation import hoping
 from tf_xopt.passes.split.plan.plan import Division
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.passes.split.tasks import Body
+from tf_xopt.proto.report_pb2 import Entry
 
 # Blocks take time to compile. So the masked ops must take this share of their graph's time, and all their
 # bands and phases together may have about so many ops.
 LEAST_SHARE, _MOST_OPS = 0.15, 1000
 _MOST_COPIES = 16
 _LEAST_TRIPS = 2  # in a phase. XLA inlines a loop of one trip, and might then run it beside the others
+
+NO_ROOM = "skipping them would take more memory than the plan leaves"
+
+
+def not_skipped(reason: str) -> Note:
+    return Note(Entry.LEFT_ALONE, f"blocks that a mask blanks are computed: {reason}")
 
 
 class Setting(NamedTuple):
@@ -82,7 +89,10 @@ class Skipper:
         most_bands = self._most_copies // setting.copies
         result = without_blank_blocks(graph, Known(graph, setting.given), context, most_bands)
         ceiling = context.options.tensor_split_size or context.options.tensor_size_threshold or math.inf
-        if result is graph or _takes_too_much(graph, result, backend, room, ceiling):
+        if result is graph:
+            return graph
+        if _takes_too_much(graph, result, backend, room, ceiling):
+            self._notes[NO_ROOM] = not_skipped(NO_ROOM)
             return graph
         self.changes += 1
         for note in context.notes:
