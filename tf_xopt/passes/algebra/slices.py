@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from tf_xopt.graph.disjoint_sets import DisjointSets
-from tf_xopt.graph.extents import number
+from tf_xopt.graph.extents import has_extents, number
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import TensorType
@@ -79,13 +79,15 @@ def _at_computed_start(node: Node, builder: Builder) -> Part | None:
     if not (x.is_static and node.output.is_static) or not (found := _moving_entry(node)):
         return None
     entry, axis = found
+    shape = node.output.shape[axis : axis + 1] if node.op == "Slice" else ()
+    if has_extents([x.shape[axis], *shape]):
+        return None
     length, begin = number(x.shape[axis]), builder.stack([starts[entry]], 0)
     positions = builder.iota(length, index_type(length))
     if node.op == "Slice":
-        shape, masks = node.output.shape[axis : axis + 1], {}
-        bounds = [begin, builder.constant(shape, begin.dtype)]
+        bounds, masks = [begin, builder.constant(shape, begin.dtype)], {}
     else:
-        shape, masks = (), {"shrink_axis_mask": 1}
+        masks = {"shrink_axis_mask": 1}
         bounds = [begin, builder.plus(begin, 1), builder.constant([1], begin.dtype)]
     picked = builder.add(node.op, [positions, *bounds], [TensorType(positions.dtype, shape)], **masks)
     picked.name = node.name  # only a user's slice has its start checked under XLA
