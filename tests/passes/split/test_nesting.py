@@ -40,3 +40,13 @@ def test_a_copy_that_no_tile_shrinks_does_not_bring_the_tile_down_to_one_row(fn,
 def test_a_copy_that_fits_gets_no_loop():
     specs = [tf.TensorSpec([1500, 32], "float16")] * 2
     assert len(plan(widened_by_the_kernel, *specs, jit_compile=False, memory_limit="8MB").loops) == 1
+
+
+def test_heads_are_cut_outermost_where_each_trip_would_transpose_all_the_keys():
+    def attention(q, k, v):
+        is_past = tf.range(4096)[:, None] >= tf.range(4096)
+        scores = tf.where(is_past, tf.einsum("bqhd,bkhd->bhqk", q, k), -1e9)
+        return tf.einsum("bhqk,bkhd->bqhd", tf.nn.softmax(scores), v)
+
+    loops = plan(attention, *[tf.TensorSpec([1, 4096, 3, 64])] * 3, memory_limit="128MB").loops
+    assert [(loop["extent"], loop["depth"]) for loop in loops] == [(3, 0), (4096, 1)]

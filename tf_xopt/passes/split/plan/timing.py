@@ -104,7 +104,8 @@ class LoopModel:
         self._evened: dict[int, int] = {}
         self._ops: list[_Op] = []
         self._tensors: list[_Tensor] = []
-        # The operands of products that no trip changes, each with the product's other tensors.
+        # The operands of products that no trip changes, and that each lays out anew: for the kernel, beside
+        # the product's other tensors, and before that for an einsum whose batch axes are not the first.
         self._repacked: list[tuple[int, list[_Amount]]] = []
         self._merged_bytes = 0  # by each trip, weighted by the effort of merging
         self._merged_if_nested: list[
@@ -152,6 +153,7 @@ class LoopModel:
         if node.op == "Einsum":
             copied = copied_operands(node)
             written += [_bytes_of(r) for r in (*operands, *results) if r.value in copied]
+            self._repacked += [(r.value.nbytes, []) for r in operands if r.is_whole and r.value in copied]
         seconds = backend.arithmetic_seconds(node) * backend.slowdown_in_loop(node)
         self._ops.append(_Op(node, _Amount.of(seconds, cuts), read, written))
         if task.rule.kind is Kind.CONTRACTION and is_of_matrices(node):
