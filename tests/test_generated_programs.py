@@ -16,7 +16,10 @@ BATCH = 20
 @pytest.mark.parametrize(
     ("first", "count"),
     [
-        *((n, BATCH) for n in range(80, 160, BATCH)),
+        (100, BATCH),
+        (120, BATCH),
+        pytest.param(80, BATCH, marks=pytest.mark.slow),
+        pytest.param(140, BATCH, marks=pytest.mark.slow),
         pytest.param(FIRST_NETWORK, 6, marks=pytest.mark.slow),
         (FIRST_ALGEBRA, 8),
         (FIRST_MASK + 5, 5),
@@ -30,9 +33,9 @@ def test_generated_programs(first, count):
 
 
 # The plan for program 69 leaves a loop exactly no room.
-@pytest.mark.parametrize("first", [60, 68])
-def test_generated_loops_over_lists(first):
-    results = [lists.check_program(number) for number in range(first, first + 8)]
+@pytest.mark.parametrize("numbers", [range(60, 70), pytest.param(range(70, 76), marks=pytest.mark.slow)])
+def test_generated_loops_over_lists(numbers):
+    results = [lists.check_program(number) for number in numbers]
     assert any(result and result.messages("split") for result in results)
 
 

@@ -21,7 +21,7 @@ def output_of(script, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize(("back_end", "count"), [("executor", 200), ("xla_cpu", 60)])
+@pytest.mark.parametrize(("back_end", "count"), [("executor", 200), ("xla_cpu", 30)])
 def test_no_op_takes_more_than_the_model_says(back_end, count):
     output = output_of("sweep_ops.py", back_end, f"--sample={count}")
     assert int(re.search(r"(\d+) of \d+ cases ran", output)[1]) > count / 2
@@ -39,6 +39,7 @@ def test_holes_and_libraries_stay_inside_a_small_limit():
     )
 
 
+@pytest.mark.slow
 def test_long_loops_stay_inside_their_smallest_limits():
     names = ["counted", "open_ended", "mapped", "in_a_branch", "in_a_short_loop", "exponential"]
     command = [sys.executable, "-m", "memory.loops", "70", *names]

@@ -239,6 +239,7 @@ def test_a_bound_that_cannot_fit_is_a_warning(jit):
     assert rewritten.loops
 
 
+@pytest.mark.slow
 def test_a_plan_for_few_items_names_a_limit_that_covers_any_number():
     fn = with_gradients(masked_tokens)
     with pytest.warns(tf_xopt.XoptWarning, match="passes [0-9]+ items") as caught:
@@ -304,6 +305,7 @@ def test_selected_rows_of_a_large_tensor_are_computed_alone():
     assert_tiled(lambda x, m: tf.reduce_sum(kept(kernel(x, Y), m), 0), SOME, NONE, ONE, jit_compile=False)
 
 
+@pytest.mark.slow
 def test_what_xla_needs_for_a_bound_is_no_ground_for_a_refusal():
     def fn(x, mask):
         return tf.reduce_max(tf.cumsum(tf.cumsum(gram(kept(x, mask), kept(x, mask)), 0), 1))

@@ -254,6 +254,7 @@ def test_tiles_on_the_executor_are_small_enough_for_the_allocator_s_waste():
     assert rewritten.flops < 1.1 * rewritten.report["flops_before"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_a_residual_path_is_behind_a_barrier(jit):
     def loss(x, w):
         for i in range(16):

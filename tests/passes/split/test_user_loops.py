@@ -60,6 +60,7 @@ def test_many_tiny_items_are_cut_in_time_where_each_has_a_header(jit):
     assert len(segments(rewritten)) == (not jit)
 
 
+@pytest.mark.slow
 def test_a_loop_may_stop_anywhere_below_its_bound(jit):
     def fn(h, w, trips):
         return solver(euler, lambda i, h: tf.cast(i, "float32") < trips)(h, w)
