@@ -206,7 +206,8 @@ class Known:
 
     def _bounds(self, part: tuple[Value, Box]) -> _Steps:
         value = part[0]
-        bounds = (yield from self._of_op(*part)) if value in self.patterns else None
+        has_pattern = value in self.patterns and all(ranges_of(*part))  # an empty part has no bounds
+        bounds = (yield from self._of_op(*part)) if has_pattern else None
         return _in_type(bounds, value.dtype) if bounds else EITHER if value.dtype == BOOL else None
 
     def _of_op(self, value: Value, box: Box) -> _Steps:
