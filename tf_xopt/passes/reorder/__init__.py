@@ -129,7 +129,8 @@ class _Planner:
     def _adopt(self, plan: _Plan) -> None:
         self.plans[plan.network.root] = plan
         for factor in plan.network.factors:
-            self._readers[factor.value.node][plan.network.root] = None
+            if factor.value.node is not plan.network.root:  # a diagonal matrix is its own only factor
+                self._readers[factor.value.node][plan.network.root] = None
 
     def _drop(self, plan: _Plan) -> None:
         del self.plans[plan.network.root]
