@@ -70,6 +70,28 @@ def test_sums_with_products_are_multiplied_out(case, eager):
     assert_moved(check(*MULTIPLIED_OUT[case]), "multiplied out", 0.7)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(
+    "fn",
+    [lambda a, u, v, x: (a - u @ v) @ x, lambda a, u, v, x: -T(T(x) @ T(a - u @ v)) / 2**20],
+    ids=["plain", "scaled"],
+)
+def test_terms_cancel_before_they_could_overflow(fn, dtype, jit, eager):
+    """All of these are whole numbers times powers of two, and `a @ x` passes 2¹²⁸."""
+    u, v, step = (tf.cast(integers(4, *shape) + 8, dtype) for shape in ((N, 2), (2, N), (N, N)))
+    x = tf.cast(integers(2, N, 1) + 1, dtype) * 2.0**58
+    rewritten = check(fn, (u @ v + step / 8) * 2.0**60, u * 2.0**60, v, x, jit_compile=jit)
+    assert_moved(rewritten, "multiplied out", np.inf)
+
+
+def test_a_diagonal_matrix_may_be_shared_with_its_scaling(eager):
+    def fn(a, b, d):
+        scales = tf.eye(N) * d
+        return tf.reduce_sum(T(a) @ (scales @ a), 1), tf.cumsum(tf.nn.log_softmax(scales @ b / 2), 0)[-1]
+
+    assert check(fn, A, B, X[:, 0]).messages("reorder")
+
+
 ONES = tf.ones([N, 1])
 LEFT_AS_WRITTEN = {
     "mean": (lambda a, x: (a - tf.reduce_mean(a, 0)) @ x, A + 1e4, X),

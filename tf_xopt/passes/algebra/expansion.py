@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from tf_xopt.graph.extents import has_extents
+from tf_xopt.graph.extents import has_extents, planned
 from tf_xopt.graph.ir import Graph, Node, Value, post_order
+from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import Shape
 from tf_xopt.passes.algebra.boxes import everything, with_axes
 from tf_xopt.passes.algebra.known import Known
@@ -18,6 +19,7 @@ from tf_xopt.passes.algebra.search import Move, builder_at, is_movable, is_worth
 from tf_xopt.passes.algebra.sums import Sum, Term, has_one_reader, sums_in
 from tf_xopt.passes.context import Context
 from tf_xopt.passes.reorder.network import is_network_op, is_view, read_network, term_of
+from tf_xopt.passes.reorder.scaling import Scaled, near_one, unscaled
 from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.linear_algebra import DIAGONAL_MATRICES, DIAGONAL_PARTS
 
@@ -25,6 +27,7 @@ _MOST_NODES = 64  # that are copied for each term
 _MOST_TERMS = 6
 _MOST_FACTORS = 24
 _MOST_CANCELLATION = 4
+_THIN = 4  # an operand is scaled if the sum is so many times as large
 
 
 def multiplied_out(graph: Graph, context: Context) -> Iterator[list[Move]]:
@@ -58,6 +61,13 @@ def _linear_readers(graph: Graph, source: Value, is_private: Callable[[Value], b
     for node in sorted(found, key=graph.positions.__getitem__):
         if [x for x in node.inputs if x is source or x.node in nodes] == [found[node]]:
             nodes[node] = None
+    for node in reversed(list(nodes)):  # what follows the last summation is done once, on the total
+        if (
+            node.output in summed
+            and not _sums(node)
+            and nodes.keys().isdisjoint(graph.consumers[node.output])
+        ):
+            del nodes[node]
     ends = [value for value in (source, *(node.output for node in nodes)) if _is_end(graph, value, nodes)]
     return list(nodes) if summed.issuperset(ends) and len(nodes) <= _MOST_NODES else []
 
@@ -145,15 +155,39 @@ def _move(graph: Graph, context: Context, total: Sum, taken: list[Term], readers
     terms = [(builder.broadcast(term.value, source.shape), term.is_negated) for term in taken]
     inside = dict.fromkeys(readers)
     ends = [node.output for node in readers if _is_end(graph, node.output, inside)]
+    scaled = {} if context.options.fast_math else _scaled_operands(graph, builder, source, inside)
     results: dict[Value, Value] = {}
     for term, is_negated in [(rest, False), *terms] if rest else terms:
         copies = {source: term}
         for node in readers:
-            copies[node.output] = builder.copy(node, [copies.get(x, x) for x in node.inputs]).output
+            inputs = [copies.get(x) or (scaled[node].value if node in scaled else x) for x in node.inputs]
+            copies[node.output] = builder.copy(node, inputs).output
             copies[node.output].node.name = ""
         for end in ends:
             if end in results:
                 results[end] = builder.map("Sub" if is_negated else "AddV2", results[end], copies[end])
             else:
                 results[end] = builder.map("Neg", copies[end]) if is_negated else copies[end]
+    for node, (_, exponent) in scaled.items():
+        wide = builder.cast(results[node.output], source.dtype.accumulator)
+        results[node.output] = builder.cast(unscaled(builder, Scaled(wide, exponent)), source.dtype)
     return Move([*total.nodes, *readers], results, f"multiplied out the sum {source.describe()}")
+
+
+def _scaled_operands(
+    graph: Graph, builder: Builder, source: Value, readers: dict[Node, None]
+) -> dict[Node, Scaled]:
+    """The thin operand of each last product, near 1 until the terms have cancelled.
+
+    Scaling an earlier one could make a later product underflow.
+    """
+    scaled = {}
+    for node in readers if source.dtype.is_inexact else ():
+        others = [x for x in node.inputs if x is not source and x.node not in readers]
+        is_last = readers.keys().isdisjoint(graph.consumers[node.output])
+        if not (is_last and kind_of(node) is Kind.CONTRACTION and len(others) == 1):
+            continue
+        if _THIN * planned(others[0].size) <= planned(source.size):
+            value, exponent = near_one(builder, Scaled(builder.cast(others[0], source.dtype.accumulator)))
+            scaled[node] = Scaled(builder.cast(value, source.dtype), exponent)
+    return scaled
