@@ -23,7 +23,6 @@ BATCH = 20
         pytest.param(FIRST_NETWORK, 6, marks=pytest.mark.slow),
         (FIRST_ALGEBRA, 8),
         (FIRST_MASK + 5, 5),
-        pytest.param(FIRST_MASK + 1812, 1, id="the gradient of an empty slice"),
     ],
 )
 def test_generated_programs(first, count):

@@ -92,6 +92,28 @@ def test_a_diagonal_matrix_may_be_shared_with_its_scaling(eager):
     assert check(fn, A, B, X[:, 0]).messages("reorder")
 
 
+EMPTY_PARTS = {
+    "slice": lambda p: p[:, 4:4],
+    "reversed slice": lambda p: p[2:9:-1],
+    "gather": lambda p: tf.gather(p, tf.zeros([0], tf.int32)),
+    "beside a row": lambda p: tf.concat([p[9:9], p[:1]], 0),
+    "padded": lambda p: tf.pad(p[3:3], [[5, 19], [0, 0]]) @ p,
+    "of a mask": lambda p: (p * tf.linalg.band_part(tf.ones_like(p), -1, 0))[:0] @ p,
+}
+
+
+@pytest.mark.parametrize("threshold", [None, 800])
+@pytest.mark.parametrize("case", EMPTY_PARTS)
+def test_a_part_may_be_empty(case, threshold, jit, eager):
+    def fn(a, b):
+        with tf.GradientTape() as tape:
+            tape.watch([a, b])
+            part = EMPTY_PARTS[case](tf.tanh(a @ b) @ C)
+        return part, *map(tf.convert_to_tensor, tape.gradient(part, [a, b]))
+
+    check(fn, A / 9, B, jit_compile=jit, tensor_size_threshold=threshold)
+
+
 ONES = tf.ones([N, 1])
 LEFT_AS_WRITTEN = {
     "mean": (lambda a, x: (a - tf.reduce_mean(a, 0)) @ x, A + 1e4, X),

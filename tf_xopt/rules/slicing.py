@@ -117,7 +117,7 @@ def is_whole_slice(gradient: Node) -> bool:
 @describes("StridedSliceGrad", "any axis that the slice keeps, unless it skips backwards")
 def _slice_gradient(node: Node) -> Rule | None:
     selection = gradient_ranges(node)
-    if selection is None:
+    if selection is None or not node.inputs[4].size:  # a tile would have nothing to read
         return None
     ranges, sources = selection
     if has_extents(node.output.shape) and not is_whole_slice(node):

@@ -81,7 +81,8 @@ def _unpadded(node: Node, known: Known) -> Box | None:
     result = node.output
     if node.op == "PadV2" and known.constant(node.inputs[2], ()) != 0:
         return None
-    filled = [p.ranges for p in boxes.placements(node) if known.constant(p.value, everything(p.value)) != 0]
+    pieces = [p for p in boxes.placements(node) if all(p.ranges)]
+    filled = [p.ranges for p in pieces if known.constant(p.value, everything(p.value)) != 0]
     if not filled:
         return None
     box = boxes.hull(result, [boxes.box_of(result, ranges) for ranges in filled])

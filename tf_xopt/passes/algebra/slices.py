@@ -27,7 +27,9 @@ _MOST_BOXES = 4
 
 
 def pushed_inward(graph: Graph, context: Context) -> Iterator[list[Move]]:
-    taken = {node: part for node in graph.nodes if (part := _taken(graph, node, context))}
+    taken = {
+        node: part for node in graph.nodes if (part := _taken(graph, node, context)) and node.output.size
+    }
     if not taken:
         return
     needed = _needed(graph, taken, context.backend.is_compiled)

@@ -40,7 +40,7 @@ class _Amount(NamedTuple):
         """From the amount for the whole tensor, and the windows on its axes with those axes' lengths."""
         halos = []
         for window, length in cuts:
-            if window:
+            if window and length:
                 whole *= window.scale / length
                 halos.append(window.halo / window.scale)
         return _Amount(whole, tuple(halos))
