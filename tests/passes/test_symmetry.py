@@ -41,3 +41,8 @@ def test_a_product_that_is_cheap_or_too_large_to_store_is_left():
     assert is_mirrored(2000, 4000)
     assert not is_mirrored(2000, 8)
     assert not is_mirrored(2000, 4000, memory_limit="20MB")
+
+
+def test_a_large_product_gets_enough_bands_to_come_near_half_of_the_arithmetic():
+    rewritten = plan(lambda a: a @ T(a), tf.TensorSpec([3000, 6000]))
+    assert rewritten.flops < 0.6 * rewritten.report["flops_before"]

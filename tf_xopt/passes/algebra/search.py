@@ -23,7 +23,7 @@ from tf_xopt.rules import rule_for, traits
 _MOST_ROUNDS = 8
 _MOST_NEIGHBOURS = 128
 _LEAST_SHARE = 0.1  # of the time of the ops that it replaces, a move must save this much
-_CLEARLY = 0.04  # and this much more than a simpler alternative
+_CLEARLY = 0.04  # and this share of the time that a simpler alternative leaves
 # It must also save so many launches, and some for each op that it adds, as those take time to compile.
 LEAST_LAUNCHES, LAUNCHES_PER_OP = 25, 4
 
@@ -95,7 +95,7 @@ def _chosen(graph: Graph, context: Context, places: Iterable[Iterable[Move]]) ->
         for other in (each for each in alternatives if taken.isdisjoint(each.scope)):
             surplus, saved = _gain(graph, context, other)
             if surplus > to_beat:
-                move, share, to_beat = other, saved, surplus + _CLEARLY
+                move, share, to_beat = other, saved, surplus + _CLEARLY * (1 - saved)
         if move:
             chosen.append(move)
             taken.update(move.scope)
