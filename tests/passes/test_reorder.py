@@ -248,6 +248,14 @@ def test_a_result_takes_an_exponent_beyond_the_range_of_its_type(jit):
     assert check_in_range(lambda *ms: product(ms), *args, jit_compile=jit).messages("reorder")
 
 
+def test_an_operand_is_scaled_before_its_own_sum(jit):
+    def fn(a, b):
+        return tf.reduce_sum(a @ b, -1)
+
+    a, b = positive(1000, 100, size=1e-10), positive(100, 100, size=1e37)
+    assert check_in_range(fn, a, b, jit_compile=jit).messages("reorder")
+
+
 def test_scaling_keeps_small_entries_beside_large_ones(jit):
     eye, v = tf.eye(300), tf.constant(np.logspace(-30, 30, 300, dtype=np.float32)[:, None])
     assert check_in_range(lambda a, b, v: a @ b @ v, eye, 2 * eye, v, jit_compile=jit).messages("reorder")

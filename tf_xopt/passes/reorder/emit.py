@@ -56,6 +56,8 @@ def _reassociated(
         if is_divisor:
             value, exponent = in_range(number, x)
             x = Scaled(rewriter.map("Reciprocal", value), exponent and rewriter.map("Neg", exponent))
+        if number in evaluation.scaled_before_sum:
+            x = near_one(rewriter, x)
         keep(summed(rewriter, tensor._replace(value=x.value), order.terms[number]), x.exponent)
     for a, b in order.pairs:
         product = contract(

@@ -46,6 +46,7 @@ class Evaluation:
     dtype: DType  # of the searched steps
     largest: int  # elements in the largest intermediate
     scaled: frozenset[int] = frozenset()  # the terms of `searched` that are brought near 1
+    scaled_before_sum: frozenset[int] = frozenset()  # its operands that are, before their own sums too
     guard_flops: int = 0  # for widening or scaling
     avoids_tf32: bool = False  # whether its products must not run as float32 matrix products
 
@@ -141,12 +142,14 @@ def _guarded(network: Network, evaluation: Evaluation, context: Context) -> Eval
         return replace(evaluation, dtype=_WIDER[dtype], guard_flops=sum(given) + sizes[-1])
     scaled = terms_to_scale(order, network.sizes, dtype, context)
     flops = sum(_SCALING_FLOPS + _SCALING_FLOPS_PER_ELEMENT * sizes[number] for number in scaled)
+    early = frozenset(n for n, size in enumerate(given) if n in scaled and sizes[n] < size <= most)
+    flops += sum(_SCALING_FLOPS + _SCALING_FLOPS_PER_ELEMENT * given[number] for number in early)
     flops += 2 * sum(
         sizes[number]
         for number, pair in enumerate(order.pairs, len(given))
         if number not in scaled and not scaled.isdisjoint(pair)
     )
-    return replace(evaluation, scaled=scaled, guard_flops=flops)
+    return replace(evaluation, scaled=scaled, scaled_before_sum=early, guard_flops=flops)
 
 
 def terms_to_scale(order: Order, sizes: Sequence[int], dtype: DType, context: Context) -> frozenset[int]:
