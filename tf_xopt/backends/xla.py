@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tf_xopt.backends.backend import Backend, Collector, Tiled, Views
+from tf_xopt.backends.scores import with_rounded_scores
 from tf_xopt.graph.extents import Extent, Size, derived
 from tf_xopt.graph.ir import (
     READ_OPS,
@@ -126,6 +127,9 @@ class Xla(Backend):
     def page_fault_seconds(self) -> float:
         """Every trip gets the same buffers."""
         return self.profile.fresh_byte - self.profile.streamed_byte
+
+    def before_export(self, graph: Graph, is_stored: bool) -> Graph:
+        return with_rounded_scores(graph)
 
     def collector(self, result: Tiled) -> Collector:
         return _InPlace(result)

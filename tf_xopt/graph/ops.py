@@ -163,6 +163,10 @@ class Builder(NodeBuilder):
         """The same value, which XLA will neither fuse nor simplify across."""
         return self.add("XlaOptimizationBarrier", [x], [x.type]).output
 
+    def rounded(self, x: Value) -> Value:
+        """The same float. Its reader may be fused with its maker, but cannot be merged into one operation."""
+        return self.select(self.map("Equal", x, x), x, np.nan)
+
     def zeros(self, type: TensorType) -> Value:
         return self.broadcast(self.constant(0, type.dtype), type.shape or ())
 

@@ -187,3 +187,26 @@ def test_the_report_says_when_there_is_no_room_to_skip():
 
     assert "more memory" in reasons("27MB")[0]
     assert not reasons("1GB")
+
+
+NORMALISED = {
+    "logsumexp": lambda s: tf.reduce_logsumexp(s, -1),
+    "softmax": lambda s: tf.nn.softmax(s) @ tf.ones([s.shape[-1], 8]),
+    "log softmax": lambda s: tf.reduce_max(tf.nn.log_softmax(s), -1),
+}
+
+
+@pytest.mark.parametrize("name", NORMALISED)
+def test_huge_scores_cancel_their_maximum_where_the_mask_is_dropped(name, eager):
+    assert_skipped(lambda a: NORMALISED[name](MASKS["chunks"](a * 1.1e10)), A, most_share=1)
+
+
+@pytest.mark.parametrize("name", NORMALISED)
+def test_huge_scores_cancel_their_maximum_in_small_tiles(name):
+    def fn(a):
+        return NORMALISED[name](a * 1.1e10)
+
+    a = normal(64, 64)
+    rewritten = plan(fn, a, tensor_size_threshold=4096)
+    assert rewritten.loops
+    np.testing.assert_allclose(rewritten.function(a), fn(a), rtol=1e-6)

@@ -129,6 +129,7 @@ class XlaCpu(Xla):
         ]
 
     def before_export(self, graph: Graph, is_stored: bool) -> Graph:
+        graph = super().before_export(graph, is_stored)
         graph = graph if is_stored else with_late_indices(graph, self)
         is_safe = barriers.CPU_FUSION_OBEYS_BARRIERS and not is_stored
         return graph if is_safe else barriers.with_divided_subjects(graph)

@@ -50,12 +50,16 @@ class Parts:
             builder.origin = node.origin
             return boxes.read(builder, value, box)
         if decider := self._decider(node, box, operands):
-            return self._with_rank((yield decider), value)
+            return self._with_rank(self.handed_on((yield decider)), value)
         made = []
         for operand in operands:
             made.append((yield operand))
         self.stand_for(node)
         return self._applied(node, box, operands, made)
+
+    def handed_on(self, x: Value) -> Value:
+        """An operand that takes the place of its op."""
+        return x
 
     def stand_for(self, node: Node) -> None:
         self.builder.origin, self.builder.device = node.origin, node.device

@@ -30,6 +30,7 @@ class Bands(Parts):
 
         super().__init__(builder, known, is_open)
         self._sheet, self._layout = sheet, layout
+        self._has_extremum = any(node.op in (*SOFTMAXES, "Max", "Min") for node in sheet.nodes)
         self.multiplies_blanks = False  # whether a product was left with the whole of a blank block
 
     def whole(self, value: Value) -> Value:
@@ -54,6 +55,11 @@ class Bands(Parts):
         if value.op in SOFTMAXES and value in self._sheet.values and box[-1]:
             return (yield from self._of_softmax(value, box))
         return (yield from super().steps(part))
+
+    def handed_on(self, x: Value) -> Value:
+        """A mask has its scores rounded, so that the largest of them cancels its maximum exactly."""
+        is_rounded = self._has_extremum and self.builder.is_compiled and x.dtype.is_float
+        return self.builder.rounded(x) if is_rounded and x.contents is None else x
 
     def _band_of(self, rows: object) -> Band | None:
         return next(

@@ -77,8 +77,7 @@ def unscaled(builder: Builder, x: Scaled) -> Value:
     for part in (half, builder.map("Sub", exponent, half)):
         bits = builder.map("LeftShift", builder.map("Sub", form.bias, part), form.fraction_bits)
         value = builder.map("RealDiv", value, builder.bitcast(bits, form.real))
-        # This changes nothing, and stops XLA and Grappler from multiplying the two divisors together.
-        value = builder.select(builder.map("Equal", value, value), value, np.nan)
+        value = builder.rounded(value)  # or XLA and Grappler would multiply the two divisors together
     return value
 
 
