@@ -1,6 +1,10 @@
+import json
+
 import pytest
 import tensorflow as tf
 from harness import check, normal, plan
+
+import tf_xopt
 
 T = tf.transpose
 A, B, W = normal(25, 40), normal(25, 40, seed=1), normal(40)
@@ -46,3 +50,11 @@ def test_a_product_that_is_cheap_or_too_large_to_store_is_left():
 def test_a_large_product_gets_enough_bands_to_come_near_half_of_the_arithmetic():
     rewritten = plan(lambda a: a @ T(a), tf.TensorSpec([3000, 6000]))
     assert rewritten.flops < 0.6 * rewritten.report["flops_before"]
+
+
+def test_xla_does_not_slice_all_of_the_bands_at_once():
+    """Each band waits for the last one, whose padded result starts with a zero that XLA can foresee."""
+    function = tf_xopt.function(lambda a: a @ T(a), memory_limit="256MB", check_memory=True)
+    report = json.loads(function.explain(tf.zeros([3000, 6000])).to_json())
+    assert {"symmetry", "schedule"} <= {entry["pass_name"] for entry in report["entries"]}
+    assert int(report["compiled_peak_bytes"]) <= int(report["peak_bytes_after"]) <= 256 * 10**6

@@ -22,6 +22,7 @@ from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.neural import KERNEL_GRADIENTS
 
 _LEFT_IN_LOOP = (Kind.BROADCAST, Kind.RESHAPE, Kind.TRANSPOSE)
+_PLACING = ("Pad", "PadV2", "StridedSliceGrad", "ConcatV2", "Pack")
 
 
 class Xla(Backend):
@@ -190,7 +191,17 @@ def _signal(node: Node) -> list[Value]:
         results = [value for value in results if value.index and value.index not in unchanged]
         # XLA can work out where a counter ends.
         results = [value for value in results if value.rank or value.dtype != INT32] or results
-    return sorted(results, key=lambda value: value.nbytes)[:1]
+    return _pieces(sorted(results, key=lambda value: value.nbytes)[:1])
+
+
+def _pieces(values: Sequence[Value]) -> list[Value]:
+    """What stands in for padded and joined values, whose corner XLA can find without the rest."""
+
+    def parts(value: Value) -> list[Value]:
+        node = traits.behind_aliases(value).node
+        return list(filter(_is_data, node.inputs)) if node.op in _PLACING else []
+
+    return [value for value in post_order(values, parts) if not parts(value)]
 
 
 def _opaque_zero(builder: Builder, values: Sequence[Value]) -> Value:
