@@ -16,6 +16,7 @@ from tf_xopt.graph.batch_offsets import mark_batch_offsets
 from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.counts import WideCounts
 from tf_xopt.graph.extents import Symbol
+from tf_xopt.graph.false_shapes import CORRECTIONS, bears_out
 from tf_xopt.graph.inference import common_type, infer_types
 from tf_xopt.graph.ir import (
     BRANCH_OPS,
@@ -90,6 +91,7 @@ class Importer:
         self._functions = {function.signature.name: function for function in library.function}
         self._locate = locate
         self._counts = WideCounts()
+        self._trusts_recorded = True
 
     def function_graph(
         self,
@@ -194,7 +196,7 @@ class Importer:
                         attrs = {**attrs, RESIZES: False}
                     else:
                         attrs = self._with_subgraphs(scope, op, attrs, inputs)
-                    types = infer_types(op, inputs, attrs, recorded)
+                    types = self._types(op, inputs, attrs, recorded)
                     if op == "Placeholder":
                         types = [with_extents(types[0], self._unknown_dim)]
                 except KeyError as error:
@@ -218,6 +220,15 @@ class Importer:
         if signature is not None and scope.depth:
             ports = [f"{a.name}:{i}" for a in signature.outputs for i in range(len(a.dtypes(attrs)))]
             scope.values.update((f"{name}:{port}", value) for port, value in zip(ports, results))
+
+    def _types(
+        self, op: str, inputs: list[Value], attrs: dict[str, Any], recorded: list[Shape | None] | None
+    ) -> list[TensorType]:
+        """Once a recorded shape may be false, so may all that were worked out after it."""
+        if op in CORRECTIONS and recorded:
+            found = (type.shape for type in infer_types(op, inputs, attrs))
+            self._trusts_recorded &= all(map(bears_out, found, recorded))
+        return infer_types(op, inputs, attrs, recorded if self._trusts_recorded or not inputs else None)
 
     def _is_readable(self, reference: FunctionRef) -> bool:
         """Whether the function is here, is no template, and holds only ops that we can write back."""

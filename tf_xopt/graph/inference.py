@@ -16,6 +16,7 @@ from tf_xopt.graph.extents import (
     numbers,
     unknowns_in,
 )
+from tf_xopt.graph.false_shapes import CORRECTIONS
 from tf_xopt.graph.ir import BRANCH_OPS, EXTENTS, RESIZES, WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.probing import Substitute, probe
 from tf_xopt.graph.types import (
@@ -187,6 +188,8 @@ def _shape_function(op: str, inputs: Sequence[Value], attrs: Attrs, dtypes: list
         return registry.output_shapes(op, _frozen(attrs), tuple(map(operand, inputs)))
 
     shapes = [shape_from(dims) for dims in trial()]
+    if op in CORRECTIONS:
+        shapes = CORRECTIONS[op](inputs, shapes)
     unknowns = unknowns_in(n for value in inputs for n in (*(value.type.shape or ()), *(value.extents or ())))
     # A slice is clamped, so it takes a whole axis only if it does so however long that is.
     found = probe(unknowns, trial, 2**31 if op == "StridedSlice" else 2000) if unknowns else None
