@@ -22,7 +22,6 @@ from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.neural import KERNEL_GRADIENTS
 
 _LEFT_IN_LOOP = (Kind.BROADCAST, Kind.RESHAPE, Kind.TRANSPOSE)
-_PLACING = ("Pad", "PadV2", "StridedSliceGrad", "ConcatV2", "Pack")
 
 
 class Xla(Backend):
@@ -195,11 +194,14 @@ def _signal(node: Node) -> list[Value]:
 
 
 def _pieces(values: Sequence[Value]) -> list[Value]:
-    """What stands in for padded and joined values, whose corner XLA can find without the rest."""
+    """What stands in for padded and joined values and their slices, whose corner XLA can find without the rest."""
 
     def parts(value: Value) -> list[Value]:
         node = traits.behind_aliases(value).node
-        return list(filter(_is_data, node.inputs)) if node.op in _PLACING else []
+        while node.op in traits.SLICES:
+            node = traits.behind_aliases(node.inputs[0]).node
+        is_placed = node.op in traits.PADS or node.op in traits.JOINS
+        return list(filter(_is_data, node.inputs)) if is_placed else []
 
     return [value for value in post_order(values, parts) if not parts(value)]
 

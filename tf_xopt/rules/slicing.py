@@ -114,7 +114,7 @@ def is_whole_slice(gradient: Node) -> bool:
     return gradient.inputs[4].size == gradient.output.size and steps is not None and min(steps, default=1) > 0
 
 
-@describes("StridedSliceGrad", "any axis that the slice keeps, unless it skips backwards")
+@describes("StridedSliceGrad", "any axis that the slice keeps, unless it skips backwards", traits.PADS)
 def _slice_gradient(node: Node) -> Rule | None:
     selection = gradient_ranges(node)
     if selection is None or not node.inputs[4].size:  # a tile would have nothing to read
@@ -169,7 +169,7 @@ def _reverse(node: Node) -> Rule | None:
     return Rule(Kind.MOVE, [axes(x)], [axes(x)], rebuild=rebuild, index_maps=maps)
 
 
-@describes("Pad PadV2", "any axis")
+@describes("Pad PadV2", "any axis", traits.PADS)
 def _pad(node: Node) -> Rule | None:
     x, margins = node.inputs[0], node.inputs[1].contents
     if margins is None:

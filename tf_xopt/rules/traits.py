@@ -47,6 +47,7 @@ INTEGER_DIVISION = Trait()  # on integers, the executor's kernel raises for some
 
 # Data movement.
 SLICES = Trait()
+PADS = Trait()  # its result is one operand among copies of a number
 JOINS = Trait()  # its result is its operands side by side
 GATHERS = Trait()  # reads positions that an operand lists, and on the executor raises if one is out of range
 KEEPS_MAGNITUDES = Trait()  # its result holds elements of its first operand, unchanged but for their sign

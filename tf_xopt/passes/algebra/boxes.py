@@ -139,7 +139,7 @@ class Placement(NamedTuple):
 
 def placements(node: Node) -> list[Placement]:
     """Those of a concatenation or a padding, if each is a run on every axis."""
-    if node.op not in ("ConcatV2", "Pad", "PadV2", "StridedSliceGrad") or not rule_for(node):
+    if (node.op != "ConcatV2" and node.op not in traits.PADS) or not rule_for(node):
         return []
     result = node.output
     axes = range(result.rank)
