@@ -141,9 +141,9 @@ def _guarded(network: Network, evaluation: Evaluation, context: Context) -> Eval
     if dtype in _WIDER and max(order.largest, *given, *sizes) <= most:
         return replace(evaluation, dtype=_WIDER[dtype], guard_flops=sum(given) + sizes[-1])
     scaled = terms_to_scale(order, network.sizes, dtype, context)
-    flops = sum(_SCALING_FLOPS + _SCALING_FLOPS_PER_ELEMENT * sizes[number] for number in scaled)
     early = frozenset(n for n, size in enumerate(given) if n in scaled and sizes[n] < size <= most)
-    flops += sum(_SCALING_FLOPS + _SCALING_FLOPS_PER_ELEMENT * given[number] for number in early)
+    scaled_sizes = [*(sizes[number] for number in scaled), *(given[number] for number in early)]
+    flops = sum(_SCALING_FLOPS + _SCALING_FLOPS_PER_ELEMENT * size for size in scaled_sizes)
     flops += 2 * sum(
         sizes[number]
         for number, pair in enumerate(order.pairs, len(given))
