@@ -197,7 +197,8 @@ NORMALISED = {
 
 
 @pytest.mark.parametrize("name", NORMALISED)
-def test_huge_scores_cancel_their_maximum_where_the_mask_is_dropped(name, eager):
+def test_huge_scores_cancel_their_maximum_where_the_mask_is_dropped(name, eager, monkeypatch):
+    monkeypatch.setattr("tf_xopt.backends.scores._LEAST_STORED_SIZE", 0)  # as for tiles of any size
     assert_skipped(lambda a: NORMALISED[name](MASKS["chunks"](a * 1.1e10)), A, most_share=1)
 
 
