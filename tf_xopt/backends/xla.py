@@ -194,7 +194,7 @@ def _signal(node: Node) -> list[Value]:
 
 
 def _pieces(values: Sequence[Value]) -> list[Value]:
-    """What stands in for padded and joined values and their slices, whose corner XLA can find without the rest."""
+    """What stands in for padded and joined values, sliced or not, whose corner XLA can foresee."""
 
     def parts(value: Value) -> list[Value]:
         node = traits.behind_aliases(value).node
