@@ -166,3 +166,16 @@ def test_attributes_that_differ_in_the_sign_of_a_zero_stay_apart(options):
         return block(x, 0.0), block(x, -0.0), block(y, 0.0), block(y, -0.0)
 
     check(fn, normal(37), normal(37, seed=1), jit_compile=False, **options)
+
+
+@pytest.mark.parametrize("shape", [(), (3000,)])
+def test_a_band_of_what_is_no_matrix_raises_as_in_stock(shape, jit):
+    def fn(x, a):
+        band = tf.linalg.band_part(x, -1, 0)
+        return tf.reduce_sum((a * band) @ tf.transpose(a) + a @ tf.transpose(a), 0)
+
+    rewritten = quietly(
+        plan, fn, normal(*shape), normal(8, 3000), jit_compile=jit, tensor_size_threshold=4096
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        rewritten.function(normal(*shape), normal(8, 3000))

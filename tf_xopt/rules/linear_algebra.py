@@ -161,7 +161,10 @@ def _within(builder: Builder, width: Value, a: Value, b: Value, extent: Size) ->
 
 
 @describes("MatrixBandPart", "any axis")
-def _band_part(node: Node) -> Rule:
+def _band_part(node: Node) -> Rule | None:
+    if node.output.rank < 2:  # only the kernel rejects that
+        return None
+
     def rebuild(tile: Tile) -> Value | Sequence[Value]:
         if not _cuts_the_matrix(tile):
             return tile.apply()

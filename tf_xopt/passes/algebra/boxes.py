@@ -254,7 +254,7 @@ def _may_raise(node: Node) -> bool:
 def band_of(band_part: Node) -> tuple[int, int] | None:
     """How far it reaches below and above the diagonal, if that is known and valid."""
     widths, lengths = [x.ints() for x in band_part.inputs[1:]], band_part.output.shape[-2:]
-    if has_extents(lengths) or any(not w or w[0] > n for w, n in zip(widths, lengths)):
+    if len(lengths) < 2 or has_extents(lengths) or any(not w or w[0] > n for w, n in zip(widths, lengths)):
         return None
     below, above = (number(n) if w[0] < 0 else w[0] for w, n in zip(filter(None, widths), lengths))
     return below, above
