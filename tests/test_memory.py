@@ -39,6 +39,10 @@ def test_holes_and_libraries_stay_inside_a_small_limit():
     )
 
 
+def test_a_tile_is_freed_although_a_row_of_it_is_collected():
+    assert "2 inside" in output_of("check_limits.py", "cpu", "--show", "93", "867")
+
+
 @pytest.mark.slow
 def test_long_loops_stay_inside_their_smallest_limits():
     names = ["counted", "open_ended", "mapped", "in_a_branch", "in_a_short_loop", "exponential"]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from absl import logging
 
 from tf_xopt.backends import backend_for
+from tf_xopt.backends.shared_rows import with_rows_copied
 from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.cost.work import flops
 from tf_xopt.errors import MemoryLimitError, XoptWarning
@@ -75,7 +76,10 @@ def optimize(
     changed = run.changed_by()
     saves_memory = report.peak_bytes_after < report.peak_bytes_before
     is_worth_running = any(p.name in changed and not p.is_preparatory for p in PIPELINE) or saves_memory
-    final = run.backend.before_export(with_repairs_inlined(run.graph), is_stored)
+    inlined = with_repairs_inlined(run.graph)
+    copied = with_rows_copied(inlined, run.backend, context.limit) if context.enabled else inlined
+    is_worth_running |= copied is not inlined
+    final = run.backend.before_export(copied, is_stored)
     return Outcome(final, report, is_worth_running, run.backend.is_compiled, has_selections(start.graph))
 
 
