@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from tf_xopt import tf_internals
 from tf_xopt.autodiff.program import Program, Pullback
+from tf_xopt.frontends.refusals import raising_refusals as raising_refusals
+from tf_xopt.frontends.refusals import sending_refusals
 from tf_xopt.runtime.generators import Generators
 from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
 
@@ -93,7 +95,7 @@ def _call_back(function: Callable[..., Any], inputs: list[Tensor], dtypes: list[
 
     def on_its_device(beacon: Tensor, *passed: Tensor) -> Any:
         rest = iter(passed)
-        with tf.device(placement.device_of_handle(beacon)):
+        with tf.device(placement.device_of_handle(beacon)), sending_refusals():
             return function(*(held[i] if i in held else next(rest) for i in range(count)))
 
     def body(parameters: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
