@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,11 @@ from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.ir import Graph, post_order
 from tf_xopt.graph.types import DType, TensorType, known_dims, refined, shape_from
 from tf_xopt.rules.state import has_sequence
+from tf_xopt.runtime.source_lines import SourceLines
 from tf_xopt.tf_internals import Concrete, Tensor
 
 # On a seeded op, the function that it is from: both branches of a `cond` give their ops the same names.
 DRAWN_IN = "_xopt_drawn_in"
-_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (tf.__file__, pipeline.__file__))
 
 
 def type_of(tensor: Tensor) -> TensorType:
@@ -44,7 +43,7 @@ class Source:
         self._graph_def = concrete.graph.as_graph_def(add_shapes=True)
         self._effects = [op.name for op in concrete.graph.control_outputs]
         self._mark_draws(must_run=not has_one_plan and not is_compiled)
-        self._importer = Importer(self._graph_def.library, self._locate, unknown_dim)
+        self._importer = Importer(self._graph_def.library, SourceLines(concrete).locate, unknown_dim)
 
     def _mark_draws(self, must_run: bool) -> None:
         """A plan whose shapes rule out all uses of a draw must still make it, if another plan goes on."""
@@ -106,27 +105,6 @@ class Source:
 
     def function(self, outcome: pipeline.Outcome, is_twin: bool = False) -> Concrete:
         return runnable(outcome.graph, outcome.is_compiled, self.concrete, is_twin)
-
-    @functools.cached_property
-    def _traced_graphs(self) -> Mapping[str, Any]:
-        return {
-            **tf_internals.nested_graphs(self.concrete.graph),
-            self.concrete.graph.name: self.concrete.graph,
-        }
-
-    def _locate(self, function: str, node: str) -> str:
-        """The innermost line outside TensorFlow that led to an op, the user's own before a library's."""
-        try:
-            frames = self._traced_graphs[function].get_operation_by_name(node).traceback or ()
-        except (KeyError, AttributeError):
-            return ""
-        outside = [
-            f
-            for f in frames
-            if not f.filename.startswith(_LIBRARY_FOLDERS) and "__autograph_" not in f.filename
-        ]
-        own = [f for f in outside if "site-packages" not in f.filename and "/lib/python" not in f.filename]
-        return "".join(f"{frame.filename}:{frame.lineno}" for frame in (own or outside)[-1:])
 
 
 def _draws_for(nodes: Sequence[Any], results: Sequence[str]) -> list[Any]:
