@@ -13,7 +13,7 @@ from tf_xopt.backends import backend_for
 from tf_xopt.backends.shared_rows import with_rows_copied
 from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.cost.work import flops
-from tf_xopt.errors import MemoryLimitError, XoptWarning
+from tf_xopt.errors import XoptWarning
 from tf_xopt.graph.ir import Graph, without_collection
 from tf_xopt.options import enabled_passes
 from tf_xopt.passes import PIPELINE
@@ -26,6 +26,7 @@ from tf_xopt.proto import report_pb2
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import dump, picture
+from tf_xopt.report.refusal import function_name, refusal
 from tf_xopt.report.summary import FORMAT_VERSION, Report
 from tf_xopt.report.trade_offs import TradeOffs
 from tf_xopt.rules import traits
@@ -86,7 +87,8 @@ def optimize(
 def unchanged(name: str, reason: str, options: Options) -> Report:
     """The report for a graph that cannot go through the passes at all. Raises if a limit is set."""
     if options.memory_limit:
-        raise MemoryLimitError(f"{reason}, so no memory limit can be promised")
+        problem = f"For {function_name(name)}, no memory limit can be promised: {reason}"
+        raise refusal(problem, ["Leave out memory_limit, and it runs as written"])
     graph, context = Graph(name, [], [], []), _context(options, math.inf)
     run = Run({"input": graph}, [("import", Note(Entry.LEFT_ALONE, reason))], context.backend)
     return _report(graph, run, context)

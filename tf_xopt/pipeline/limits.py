@@ -16,10 +16,10 @@ from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.smallest_limit import Need, smallest_limit
 from tf_xopt.pipeline.runs import Run, run_for_limit
 from tf_xopt.proto.report_pb2 import Entry
-from tf_xopt.report.refusal import describe_excess
+from tf_xopt.report.peak import Peak
+from tf_xopt.report.refusal import Excess
 from tf_xopt.report.trade_offs import Cost, TradeOffs
 from tf_xopt.report.unknown_sizes import describe_trips, unknown_sizes
-from tf_xopt.sizes import format_size
 
 _BETWEEN = 3  # the factor between the limits that are tried from the given one down to the smallest
 _FEW_TRIPS = 4
@@ -33,7 +33,7 @@ def within_limit(
     is_promised = bool(context.options.memory_limit) and "split" in context.enabled
     unknown = unknown_sizes(run.planned)
     if unknown.from_inputs and is_promised:
-        return run, MemoryLimitError(unknown.describe_inputs())
+        return run, unknown.refusal(run.input.name)
     smallest = None
     if not run.fits(limit) and "split" in context.enabled:
         smallest, run = _smallest_run(start, context) or (None, run)
@@ -50,15 +50,12 @@ def within_limit(
     if run.fits(limit):
         return run, None
     plan = run.plan or Plan.as_written(run.planned, run.backend)
-    message = describe_excess(plan, int(run.backend.usable(run.needed)), limit, context.scheduler)
-    if not is_promised:
-        run.notes.append(("limit", Note(Entry.WARNING, message)))
-        return run, None
-    if smallest is None:
-        return run, MemoryLimitError(f"{message}. It needs about {format_size(run.needed)}")
-    return run, MemoryLimitError(
-        f"{message}. The smallest limit that would work is {format_size(smallest)}", smallest
-    )
+    peak = Peak(plan, run.input, context.scheduler)
+    excess = Excess(run.input, peak, run.needed, run.backend.usable_share, limit, smallest)
+    if is_promised:
+        return run, excess.error()
+    run.notes.append(("limit", Note(Entry.WARNING, excess.warning())))
+    return run, None
 
 
 def _run_for_few_trips(start: Run, context: Context, smallest: int | None) -> Run | None:

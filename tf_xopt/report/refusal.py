@@ -1,124 +1,169 @@
-"""Why a plan is over a memory limit, in the user's terms."""
+"""Why a plan is over a memory limit and what to do about it, in the user's terms and on one screen."""
 
 from __future__ import annotations
 
-from tf_xopt.cost.updates import unawaited_readers
-from tf_xopt.graph.ir import CALL_OPS, Value
-from tf_xopt.passes.split.notes import why_whole
-from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, Role
-from tf_xopt.passes.split.plan.pricing import Pricer
-from tf_xopt.passes.split.plan.recipes import why_stored
-from tf_xopt.passes.split.prepare.trips import trip_graph
-from tf_xopt.passes.split.prepare.user_loops import why_in_loop
-from tf_xopt.rules.elementwise import ONCE
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tf_xopt.errors import MemoryLimitError
+from tf_xopt.graph.ir import Graph
+from tf_xopt.passes.split.plan.large_search import MANY_NODES
+from tf_xopt.report import names
+from tf_xopt.report.peak import Culprit, Held, Peak, origin_of
+from tf_xopt.report.shapes import Shapes
 from tf_xopt.sizes import format_size
 
-
-def describe_excess(plan: Plan, peak: int, limit: float, scheduler: str | None) -> str:
-    culprit = _culprit(plan, scheduler)
-    # A tensor that is compared with itself may be the cause although another is larger.
-    compared = [
-        f". {value.describe()} is stored whole: {why_whole(blocker)}"
-        for each in plan.walk()
-        for value, blocker in each.left_whole.items()
-        if blocker and blocker.op == ONCE and why_whole(blocker) not in culprit
-    ]
-    kept = plan.price.library
-    share = f". About {format_size(kept)} of that is kept by libraries and the allocator" * (4 * kept > peak)
-    return (
-        f"the temporaries need {format_size(peak)} and a margin, which is over the memory limit of "
-        f"{format_size(limit)}{share}. {culprit}{''.join(compared[:1])}"
-    )
+# Whoever passes a refusal on has room for a line or two of their own.
+_MOST_CHARACTERS, _MOST_LINES = 1400, 22
+_MOST_ROWS = 4
+_NAME_WIDTH = 32
+_LISTED_SHARE, _NOTABLE_SHARE = 1 / 50, 1 / 4  # of the peak
 
 
-def _culprit(plan: Plan, scheduler: str | None) -> str:
-    """Describes the largest thing that is live at the peak, in a nested plan if that takes most."""
-    while True:
-        pricer = Pricer(plan, scheduler)
-        heap, run = pricer.tightest()
-        node, live = run.order[run.peak_step], heap.live_at_peak(run)
-        working, library, *_ = heap.footprints[node]
-        held = sum(value.nbytes for value in live)
-        copied = list(unawaited_readers(heap.updates, run.order, heap.backend.awaited, {}))
-        if copied and run.peak - heap.library - held - working > max(held, working):
-            update, readers = max(copied, key=lambda pair: pair[0].nbytes)
-            reader = readers[0].origin.name or readers[0].op
-            write, who = update.write.origin, "XLA" if heap.backend.is_compiled else "the executor"
-            return (
-                f"{who} copies the variable that {write.name!r}{at(write.locate())} updates, which takes "
-                f"{format_size(update.nbytes)}, as {reader!r} may read its old value later"
-            )
-        if live and held >= working:
-            break
-        if node not in pricer.sketch.runners:
-            return (
-                f"{node.op} {node.origin.name!r} on {', '.join(str(x.type) for x in node.inputs)}"
-                f"{at(node.origin.locate())} needs {format_size(working + library)} of working memory, and "
-                "cannot be split further"
-            )
-        plan = max(
-            _plans_in(plan, pricer.sketch.runners[node]),
-            key=lambda p: Pricer(p, scheduler).simulate(p.steps)[1].peak,
+def refusal(
+    problem: str, remedies: Sequence[str], details: Sequence[str] = (), smallest: int | None = None
+) -> MemoryLimitError:
+    """`details` are lines that are laid out already."""
+    steps = [line for remedy in remedies for line in names.wrapped(remedy, "  - ", 3)]
+    parts = [names.wrapped(f"{problem}.", most_lines=4), details, ["What to do:", *steps]]
+    return MemoryLimitError("\n\n".join("\n".join(lines) for lines in parts if lines), smallest)
+
+
+def function_name(name: str) -> str:
+    return names.head(name, _NAME_WIDTH) or "The graph"
+
+
+def raise_the_limit(smallest: int, is_coarse: bool = False) -> str:
+    works = "was found to work" if is_coarse else "would work"
+    return f"Raise memory_limit. The smallest limit that {works} is {format_size(smallest)}"
+
+
+def with_smallest_limit(error: MemoryLimitError, smallest: int) -> MemoryLimitError:
+    """For a limit that XLA's own count calls for. A refusal ends with its smallest limit."""
+    if smallest == error.smallest_limit:
+        return error
+    start = str(error).rpartition("\n")[0]
+    advice = raise_the_limit(smallest).replace(". The", ". By XLA's own count, the")
+    return MemoryLimitError(f"{start}\n  - {advice}", smallest)
+
+
+@dataclass
+class Excess:
+    """The leanest plan that was found for a graph, which is over the limit."""
+
+    written: Graph
+    peak: Peak
+    needed: float  # the limit that the plan calls for
+    usable_share: float  # of a limit, the part that a plan may fill
+    limit: float
+    smallest: int | None  # a limit that is sure to work
+
+    def warning(self) -> str:
+        culprit = self._culprit
+        advice = f". {self._raise_the_limit}" if self.smallest else ""
+        cause = names.with_short_names(culprit.sentence)
+        return f"it needs {self._over}. {cause}{names.at(culprit.origin.locate())}{advice}"
+
+    def error(self) -> MemoryLimitError:
+        problem = f"The leanest plan for {function_name(self.written.name)} needs {self._over}"
+        remedies, causes = [*self._smaller_tensors(), self._raise_the_limit], self._causes()
+        for rows in range(_MOST_ROWS, -1, -1):
+            table = ["At its peak it holds:", *self._table(rows), ""] if rows else []
+            error = refusal(problem, remedies, [*table, *causes], self.smallest)
+            if len(str(error)) <= _MOST_CHARACTERS and str(error).count("\n") < _MOST_LINES:
+                break
+        return error
+
+    @property
+    def _over(self) -> str:
+        about = "" if self.smallest else "about "
+        return f"{about}{format_size(self.needed)}, over the memory limit of {format_size(self.limit)}"
+
+    @property
+    def _raise_the_limit(self) -> str:
+        if self.smallest is None:
+            return f"Raise memory_limit. None was found that is sure to work: try {format_size(self.needed)}"
+        return raise_the_limit(self.smallest, len(self.written.nodes) > MANY_NODES)
+
+    @cached_property
+    def _culprit(self) -> Culprit:
+        return self.peak.culprit()
+
+    @cached_property
+    def _tensors(self) -> list[Held]:
+        return self.peak.tensors()
+
+    @property
+    def _bytes(self) -> float:
+        return self.needed * self.usable_share
+
+    def _table(self, most_rows: int) -> list[str]:
+        """Its rows add up to the limit that the plan needs."""
+        groups = names.grouped(
+            self._tensors, lambda held: (held.type, held.relation, names.unnumbered(held.origin.name))
         )
-    largest = max(live, key=lambda value: value.nbytes)
-    is_one_of_many = len(live) > 1 and 2 * largest.nbytes < run.peak
-    others = f", one of {len(live)} tensors that are live together," if is_one_of_many else ""
-    value, reason = _cause(plan, pricer.sketch.originals.get(largest, largest))
-    while value.op in CALL_OPS and value.node.subgraphs:
-        value = value.node.subgraphs[0].outputs[value.index]
-    return (
-        f"{value.describe()}{at(value.node.origin.locate())}{others} takes {format_size(value.nbytes)} and "
-        f"cannot be split: {reason}"
-    )
-
-
-def _plans_in(plan: Plan, position: int) -> list[Plan]:
-    step, backend = plan.steps[position], plan.backend
-    if isinstance(step, Loop):
-        return [
-            step.inner
-            or Plan.as_written(trip_graph(step.body, step.tile, backend.is_compiled), backend, Role.TRIP)
+        node, working = self.peak.scratch()
+        parts = [
+            *((sum(held.value.nbytes for held in group), _row(group), len(group)) for group in groups),
+            (working, f"working memory of '{names.short(origin_of(node).name, 64)}'", 0),
         ]
-    assert isinstance(step, Compute)
-    node = step.node
-    return list(step.nested) or [
-        Plan.as_written(g, backend.inside(node, g), Role.of(node, g)) for g in node.subgraphs
-    ]
-
-
-def _cause(plan: Plan, value: Value) -> tuple[Value, str]:
-    """A value can be stored only because a neighbour of its size must be. That one is then the cause."""
-    graph = plan.graph
-
-    def neighbours(x: Value) -> list[Value]:
-        later = [result for reader in graph.consumers[x] for result in reader.outputs]
+        library = min(self.peak.library, self._bytes) * (self.peak.library > _NOTABLE_SHARE * self._bytes)
+        rows: list[tuple[float, str]] = []
+        left, others = self._bytes - library, len(self._tensors)
+        for size, text, count in sorted(parts, key=lambda part: -part[0])[:most_rows]:
+            if _LISTED_SHARE * self._bytes <= size <= left + 1:
+                rows.append((size, text))
+                left, others = left - size, others - count
+        rest = f"{others:,} other tensor{'s' * (others > 1)} and " if others else ""
+        rows += [(left, f"{rest}scratch space"), (library, "kept by libraries and the allocator")]
+        rows = [row for row in rows if row[0] >= _LISTED_SHARE * self._bytes]
+        margin = f"a safety margin, which is {1 - self.usable_share:.0%} of any limit"
         return [
-            other for other in (*later, *x.node.inputs) if other.nbytes >= value.nbytes and other.node.inputs
+            f"{format_size(size):>9}  {text}" for size, text in (*rows, (self.needed - self._bytes, margin))
         ]
 
-    queue, seen = [value], {value}
-    for each in queue:
-        if reason := _why_stored(plan, each):
-            return each, reason
-        fresh = [other for other in dict.fromkeys(neighbours(each)) if other not in seen]
-        queue += fresh
-        seen.update(fresh)
-    return value, "no way was found to cut it further"
+    def _causes(self) -> list[str]:
+        culprit, compared = self._culprit, self.peak.compared()
+        lines = _paragraph(culprit.sentence, 4)
+        if source := culprit.origin.locate():
+            lines.append(f" {names.at(source)}")
+        if compared and compared.rpartition(": ")[2] not in culprit.sentence:
+            lines += _paragraph(compared, 3)
+        return lines
+
+    def _smaller_tensors(self) -> Iterator[str]:
+        """What the user can change, going by the shapes of the tensors at the peak."""
+        shapes, culprit = Shapes(self.written), self._culprit
+        sized = [(held.value, held.value.nbytes) for held in self._tensors]
+        node, working = self.peak.scratch()
+        sized += [(max(node.inputs, key=lambda value: value.nbytes), working)] if node.inputs else []
+        axes, of_inputs = shapes.input_axes(sized)
+        of_weights = sum(size for value, size in sized if shapes.is_like_a_weight(value))
+        if of_inputs >= _NOTABLE_SHARE * self._bytes:
+            yield (
+                "Use smaller inputs, such as a smaller batch or a shorter sequence: "
+                f"{format_size(min(of_inputs, self._bytes))} of the peak grows with {' or '.join(axes)}"
+            )
+        whole = culprit.whole
+        if whole and shapes.is_like_a_weight(whole) and whole.nbytes > self.limit:
+            yield (
+                f"To fit {format_size(self.limit)}, the model must be smaller: that tensor has the shape of "
+                "a weight, and is over the limit whatever the batch"
+            )
+        elif of_weights >= _NOTABLE_SHARE * self._bytes:
+            yield (
+                f"Use a smaller model: {format_size(min(of_weights, self._bytes))} of the peak has the "
+                "shapes of its weights, as their gradients do"
+            )
 
 
-def _why_stored(plan: Plan, value: Value) -> str | None:
-    if value in plan.graph.outputs and plan.role is not Role.TRIP:
-        is_state = plan.role is Role.LOOP_BODY
-        return (
-            "a loop hands it to its next trip"
-            if is_state
-            else "it is a result, and on its way there it is copied"
-        )
-    if reason := why_in_loop(plan.graph, value, plan.backend):
-        return reason
-    blocker = plan.left_whole.get(value)
-    return why_stored(plan.graph, value) or (why_whole(blocker) if blocker else None)
+def _row(group: Sequence[Held]) -> str:
+    first = group[0]
+    start = f"{f'{len(group)} x ' if len(group) > 1 else ''}{first.type}, {first.relation}"
+    name = names.pattern([held.origin.name for held in group])
+    return f"{start}'{names.short(name, names.COLUMNS - 13 - len(start))}'"
 
 
-def at(source: str) -> str:
-    return f" at {source}" if source else ""
+def _paragraph(sentence: str, most_lines: int) -> list[str]:
+    return names.wrapped(f"{names.with_short_names(sentence[0].upper() + sentence[1:])}.", "", most_lines)

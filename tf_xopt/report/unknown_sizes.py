@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tf_xopt.errors import MemoryLimitError
 from tf_xopt.graph.extents import Bounded, Capped, Extent, Symbol
-from tf_xopt.graph.ir import OUTSIDE_XLA, Graph, Node, Value, behind_identities
+from tf_xopt.graph.ir import OUTSIDE_XLA, SIZED_BY_DATA, Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import is_users_loop
 from tf_xopt.graph.stacks import is_list, length_of
 from tf_xopt.graph.types import UNKNOWN, VARIANT
 from tf_xopt.passes.data_sizes.bounds import SELECTIONS, is_bounded
-from tf_xopt.report.refusal import at
+from tf_xopt.report.names import at, head, short, with_short_names, wrapped
+from tf_xopt.report.refusal import function_name, refusal
 from tf_xopt.rules import traits
 from tf_xopt.sizes import format_size
 
-_MOST_LISTED = 5
+_MOST_LISTED = 3
 
 
 @dataclass
@@ -27,6 +29,14 @@ class UnknownSizes:
             f"memory cannot be planned while these sizes are unknown: {_listed(self.from_inputs)}. "
             "Give the inputs full shapes, or plan for a largest size with --max_unknown_dim"
         )
+
+    def refusal(self, name: str) -> MemoryLimitError:
+        problem = f"{function_name(name)} cannot be held to a memory limit without its inputs' sizes"
+        remedies = [
+            "Give the inputs full shapes",
+            "Or plan for a largest size, with max_unknown_dim (on the command line, --max_unknown_dim)",
+        ]
+        return refusal(problem, remedies, wrapped(f"These are unknown: {_listed(self.from_inputs)}.", "", 6))
 
     def describe_data(self) -> str:
         return f"the memory limit does not cover sizes that depend on data: {_listed(self.from_data)}"
@@ -56,7 +66,8 @@ def describe_trips(loop: Node, most_trips: int, higher_limit: int | None) -> str
     advice = f". A memory limit of {format_size(higher_limit)} would cover any number" if higher_limit else ""
     return (
         f"the memory limit covers only {most_trips} trips of a loop whose length depends on data, such as "
-        f"{loop.origin.name!r}{at(loop.origin.locate())}. With more, the allocator may keep more{advice}"
+        f"{short(loop.origin.name)!r}{at(loop.origin.locate())}. With more, the allocator may keep more"
+        f"{advice}"
     )
 
 
@@ -72,7 +83,7 @@ def unknown_sizes(graph: Graph) -> UnknownSizes:
                 if source and not value.dtype.is_inexact and value.size <= 8 and value.contents is None:
                     sources[value] = source  # a shape
             elif node.op in traits.GIVEN and node.op != "ReadVariableOp":
-                if any(isinstance(n, Bounded) for n in value.type.shape or ()):
+                if SIZED_BY_DATA in node.attrs or any(isinstance(n, Bounded) for n in value.type.shape or ()):
                     continue
                 sources[value] = value
             elif source:
@@ -119,7 +130,8 @@ def _is_returned(graph: Graph, value: Value, outputs: set[Value]) -> bool:
 
 def _described(value: Value) -> str:
     is_items = value.dtype == VARIANT
-    return f"the lists that the loop {value.node.origin.name!r} fills" if is_items else value.describe()
+    text = f"the lists that the loop {value.node.origin.name!r} fills" if is_items else value.describe()
+    return head(with_short_names(text), 160)
 
 
 def _listed(values: list[Value]) -> str:

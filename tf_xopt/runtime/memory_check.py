@@ -11,7 +11,8 @@ from tf_xopt.options import enabled_passes, overlay
 from tf_xopt.pipeline import Outcome
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
-from tf_xopt.report import Report, dump
+from tf_xopt.report import Report, dump, names
+from tf_xopt.report.refusal import function_name, raise_the_limit, refusal, with_smallest_limit
 from tf_xopt.report.summary import amended, restated, warnings_in
 from tf_xopt.runtime.buffers import Caller, CannotAskError, compiled_peak
 from tf_xopt.runtime.source import Source
@@ -81,15 +82,22 @@ class _Search:
             return Checked(replace(outcome, report=_unasked(outcome.report, str(reason))))
         best = min([first, *self._retries(first, self._limit)], key=lambda each: each.needed)
         excess = (
-            f"XLA needs {format_size(best.needed)} for the temporaries of the best plan that was found, "
-            f"which is over the memory limit of {format_size(self._limit)}"
+            f"XLA needs {format_size(best.needed)} for the leanest plan, over the memory limit of "
+            f"{format_size(self._limit)}"
         )
         is_promised = self._options.memory_limit and self._can_split and not outcome.has_selections
         if best.needed > self._limit and is_promised:
-            smallest = self._smallest_limit()
-            advice = f". The smallest limit that would work is {format_size(smallest)}" if smallest else ""
-            raise MemoryLimitError(excess + advice, smallest)
+            raise self._refusal(excess, best.outcome.report)
         return self._reported(best, first, excess if best.needed > self._limit else None)
+
+    def _refusal(self, excess: str, report: Report) -> MemoryLimitError:
+        smallest = self._smallest_limit()
+        why = (
+            f"That is the compiler's own count for {function_name(report.name)}, with its libraries' "
+            f"workspaces. The plan was predicted to take {format_size(report.peak_bytes_after)}."
+        )
+        remedy = raise_the_limit(smallest) if smallest else "Raise memory_limit"
+        return refusal(excess, [remedy], names.wrapped(why), smallest)
 
     def _reported(self, best: Checked, first: Checked, excess: str | None) -> Checked:
         report = amended(best.outcome.report, compiled_peak=best.needed)
@@ -153,8 +161,7 @@ class _Search:
         self._tried[1, 0] = error  # which names the same smallest limit as any other
         if not error.smallest_limit or not (smallest := self._smallest_limit()):
             return error
-        before, _, after = str(error).rpartition(format_size(error.smallest_limit))
-        return MemoryLimitError(before + format_size(smallest) + after, smallest)
+        return with_smallest_limit(error, smallest)
 
     def _attempt(self, limit: int, threshold: int = 0) -> Checked | MemoryLimitError:
         """The plan under settings that are not the user's, about which the pipeline must not warn."""
