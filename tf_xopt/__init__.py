@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from tf_xopt.converter.graph_def import optimize_graph_def
     from tf_xopt.frontends.function import function
     from tf_xopt.frontends.install import install, uninstall
-    from tf_xopt.frontends.keras_model import optimize_model
+    from tf_xopt.frontends.keras.explain import explain_model
+    from tf_xopt.frontends.keras.steps import optimize_model
     from tf_xopt.report import Report
 
 __all__ = [
     "MemoryLimitError",
     "Report",
     "XoptWarning",
+    "explain_model",
     "function",
     "install",
     "optimize_graph_def",
@@ -26,9 +28,10 @@ __all__ = [
 # Loaded on first use, so that the command line can answer without importing TensorFlow.
 _HOMES = {
     "Report": "tf_xopt.report",
+    "explain_model": "tf_xopt.frontends.keras.explain",
     "function": "tf_xopt.frontends.function",
     "optimize_graph_def": "tf_xopt.converter.graph_def",
-    "optimize_model": "tf_xopt.frontends.keras_model",
+    "optimize_model": "tf_xopt.frontends.keras.steps",
     "install": "tf_xopt.frontends.install",
     "uninstall": "tf_xopt.frontends.install",
 }

@@ -12,6 +12,7 @@ from harness import normal, split_reports
 import tf_xopt
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+needs_saving = pytest.mark.skipif(np.__version__ < "2", reason="Keras cannot save any model with NumPy 1")
 X, Y = normal(64, 2).numpy(), normal(64, 1).numpy()
 OPTIONS = {"memory_limit": "100KB", "jit_compile": False}
 
@@ -82,11 +83,12 @@ def test_a_step_that_is_called_directly_or_made_again():
     np.testing.assert_allclose(model.predict_on_batch(X), model(X), atol=1e-6)
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="Keras cannot save any model with NumPy 1")
+@needs_saving
 def test_saving_and_copying(tmp_path):
     model = tf_xopt.optimize_model(new_model(), **OPTIONS)
-    model.compile("sgd", "mse")
-    model.train_on_batch(X, Y)
+    model.compile("sgd", "mse", jit_compile=True)
+    model.train_on_batch(X, Y), model.predict_on_batch(X)
+    tf.saved_model.save(model, str(tmp_path / "saved"))
     model.save(tmp_path / "model.keras")
     model.export(str(tmp_path / "exported"), verbose=False)
     clone = keras.models.clone_model(model)
@@ -95,6 +97,74 @@ def test_saving_and_copying(tmp_path):
     exported = tf.saved_model.load(str(tmp_path / "exported"))
     for other in (loaded, clone, exported.serve, pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         np.testing.assert_allclose(other(X), model(X), atol=1e-6)
+    assert loaded.jit_compile is True and loaded.run_eagerly is False
     before = model.get_weights()[0]
     loaded.train_on_batch(X, Y)
     np.testing.assert_array_equal(model.get_weights()[0], before)
+
+
+@pytest.mark.parametrize(("is_compiled", "steps"), [(True, 1), (True, 2), (False, 1)])
+def test_the_model_s_settings_stay_and_each_batch_size_gets_a_plan(is_compiled, steps, tmp_path):
+    model, seen = new_model(), set()
+    model.compile("sgd", "mse", jit_compile=not is_compiled)
+    tf_xopt.optimize_model(model, dump_to=tmp_path, **OPTIONS)
+    assert model.jit_compile is not is_compiled
+    model.compile("sgd", "mse", jit_compile=is_compiled, steps_per_execution=steps)
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: seen.add((model.jit_compile, model.run_eagerly))
+    )
+    model.fit(np.tile(X, (2, 1))[:120], np.tile(Y, (2, 1))[:120], 64, verbose=0, callbacks=[watch])
+    assert seen == {(is_compiled, False)}
+    assert model.get_compile_config()["jit_compile"] is is_compiled
+    reports = split_reports(tmp_path)
+    assert len(reports) == 2
+    assert all(report["peak_bytes_after"] <= 100_000 and not report["jit_compile"] for report in reports)
+
+
+@needs_saving
+def test_callbacks(tmp_path):
+    def fit(model, name):
+        model.compile("sgd", "mse")
+        path = tmp_path / f"{name}.weights.h5"
+        callbacks = [
+            keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 / (1 + epoch)),
+            keras.callbacks.EarlyStopping(min_delta=9, patience=2, restore_best_weights=True),
+            keras.callbacks.ModelCheckpoint(path, save_weights_only=True),
+            keras.callbacks.BackupAndRestore(tmp_path / name),
+        ]
+        history = model.fit(X, Y, 64, 9, 0, callbacks, validation_data=(X, Y), shuffle=False).history
+        restored = model.predict_on_batch(X)
+        model.load_weights(path)
+        return [*history["val_loss"], *restored[:3, 0], *model.predict_on_batch(X)[:3, 0]]
+
+    got = fit(tf_xopt.optimize_model(new_model(), jit_compile=False), "ours")
+    np.testing.assert_allclose(got, fit(new_model(), "stock"), rtol=1e-4, atol=1e-6)
+
+
+def test_keras_2(tmp_path):
+    legacy = pytest.importorskip("tf_keras")
+    model = legacy.Sequential([legacy.layers.Dense(512, "tanh", input_shape=(2,)), legacy.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=True)
+    want = model.evaluate(X, Y, batch_size=60, verbose=0)
+    tf_xopt.optimize_model(model, dump_to=tmp_path, **OPTIONS)
+    np.testing.assert_allclose(model.evaluate(X, Y, batch_size=60, verbose=0), want, rtol=1e-5)
+    report = tf_xopt.explain_model(model, X, Y, 64)
+    assert model.jit_compile and len(split_reports(tmp_path)) == 2 and report.peak_bytes_after <= 100_000
+
+
+def test_a_mirrored_model(tmp_path):
+    # Collectives would take the keys of another test's strategy.
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+
+    def fit(prepare):
+        with strategy.scope():
+            model = prepare(new_model())
+            model.compile("adam", "mse")
+        history = model.fit(X, Y, batch_size=60, epochs=2, shuffle=False, verbose=0).history
+        with pytest.raises(ValueError, match="one replica"):
+            tf_xopt.explain_model(model, X, Y)
+        return [*history["loss"], *model.predict(X, verbose=0)[:3, 0]]
+
+    got = fit(lambda model: tf_xopt.optimize_model(model, memory_limit="10MB", dump_to=tmp_path))
+    np.testing.assert_allclose(got, fit(lambda model: model), rtol=1e-3)
+    assert list(tmp_path.iterdir())

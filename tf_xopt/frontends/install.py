@@ -13,10 +13,13 @@ from tf_xopt import tf_internals
 from tf_xopt.errors import XoptWarning
 from tf_xopt.frontends import dispatch
 from tf_xopt.frontends.dispatch import Dispatcher, Trace
+from tf_xopt.frontends.refusals import raising_refusals
+from tf_xopt.frontends.unwrapped import unwrapped_refusals
 from tf_xopt.options import from_keywords, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.rules import traits
 from tf_xopt.rules.neural import CONVOLUTIONS
+from tf_xopt.runtime.keras_layers import follow_layers
 from tf_xopt.tf_internals import Concrete, interception
 
 UNCOMPILED_ADVICE = (
@@ -39,6 +42,12 @@ def uninstall() -> None:
     """Undoes the latest `install()` that is still in force, if there is one."""
     if _installations:
         _installations[-1].close()
+
+
+def keywords_for(is_compiled: bool | None) -> dict[str, Any]:
+    """The options that the installation in force would give such a function. Empty if it would leave it."""
+    options = _installations[-1]._options_for(is_compiled) if _installations else None
+    return {field.name: value for field, value in options.ListFields()} if options else {}
 
 
 class Installation:
@@ -74,6 +83,7 @@ class Installation:
         options = self._options_for(is_compiled)
         if options is not None:
             dispatch.start_trace(graph, options)
+            follow_layers(dispatch.trace_of)
 
     def _call_for(self, concrete: Concrete) -> tf_internals.Call | None:
         known = concrete.__dict__.setdefault("_xopt_installed", weakref.WeakKeyDictionary())
@@ -108,6 +118,7 @@ class Installation:
 
 def _calling(call: Callable[[], Any]) -> Any:
     if tf.executing_eagerly():
-        return call()
-    with dispatch.noting_the_caller():
+        with unwrapped_refusals(), raising_refusals():
+            return call()
+    with dispatch.noting_the_caller(), unwrapped_refusals():
         return call()
