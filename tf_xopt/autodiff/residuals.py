@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, replace
 
 from tf_xopt.graph.attributes import Literal
-from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value, behind_identities, post_order
+from tf_xopt.graph.ir import PARAMETER, SIZED_BY_DATA, Graph, Node, Value, behind_identities, post_order
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.marking import meeting_candidates
@@ -17,6 +17,7 @@ from tf_xopt.rules.continuity import compared_operands
 FORWARD = "xopt_forward"
 # An op's name within the user's function, the result's position, and which variable it reads.
 Key = tuple[str, int, int]
+NO_DERIVATIVE = "its gradient cannot be rewritten, as it passes through a loop or branch with side effects"
 
 
 def offered(graph: Graph) -> list[Key]:
@@ -54,10 +55,10 @@ class Backward:
     reads: list[Key]  # its last parameters
 
 
-def backward_part(joint: Graph, order: int, available: Collection[Key]) -> Backward | None:
+def backward_part(joint: Graph, order: int, available: Collection[Key], input_count: int) -> Backward | None:
     """Takes the forward pass's stateful ops out of a graph of it and its gradient.
 
-    Returns None if the gradient needs something from them that is not available, or must not be
+    The forward function has `input_count` parameters, which come first. Returns None if the gradient needs something from them that is not available, or must not be
     computed apart from them.
     """
     joint = hoist_reads(joint)
@@ -102,6 +103,9 @@ def backward_part(joint: Graph, order: int, available: Collection[Key]) -> Backw
                 rewriter.values[value] = rewriter.parameter(value.type)
         else:
             rewriter.replace(node, rewriter.copy(node, [rewriter.values[value] for value in node.inputs]))
+    for parameter in rewriter.parameters[input_count:]:
+        if not parameter.is_static:
+            parameter.node.attrs = {SIZED_BY_DATA: True}
     return Backward(rewriter.result(), reads)
 
 

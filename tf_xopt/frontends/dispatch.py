@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_xopt import pipeline, tf_internals
 from tf_xopt.autodiff.program import Program
+from tf_xopt.autodiff.traces import Traced
 from tf_xopt.errors import XoptWarning
 from tf_xopt.frontends import run_time
 from tf_xopt.frontends.buckets import Buckets
@@ -89,6 +90,11 @@ class Dispatcher:
         has_one_plan = not self._unsized and not self._takes_small_integers
         return Source(self._concrete, self._options.jit_compile, self._options.max_unknown_dim, has_one_plan)
 
+    @functools.cached_property
+    def _traced(self) -> Traced:
+        options = self._options
+        return Traced(self._source, options.max_unknown_dim, functools.partial(_call_planned, options))
+
     @property
     def _takes_small_integers(self) -> bool:
         return any(could_decide(type_of(t)) for t in self._concrete.graph.inputs)
@@ -157,7 +163,7 @@ class Dispatcher:
             trace.inherited_limit = min(filter(None, limits), default=0)
             return tf_internals.call_stock_flat(self._concrete, inputs)
         if can_wait and not (is_sized and self._knows_deciding_values(inputs)):
-            return run_time.call(self._concrete, self.program, inputs)
+            return run_time.call(self._traced, self.program, inputs)
         return self.program(inputs)(inputs, {})
 
     def _knows_deciding_values(self, inputs: Sequence[Tensor]) -> bool:
@@ -204,7 +210,7 @@ class Dispatcher:
             device = home  # XLA can run it nowhere else
         options = overlay(self._options, Options(device=device.planned_for(self._options.device)))
         caller = Caller(device, [argument.type for argument in arguments], inputs)
-        program = Program(self._source, arguments, graph, options, caller)
+        program = Program(self._traced, arguments, graph, options, caller)
         if program.outcome.is_worth_running:
             has_rewritten.set()
         return program
@@ -234,6 +240,10 @@ class Dispatcher:
         with contextlib.suppress(UnreadableError):
             return not self._deciding_positions(self._concrete.graph.inputs)
         return True
+
+
+def _call_planned(options: Options, concrete: Concrete, inputs: list[Tensor]) -> list[Tensor]:
+    return tf.nest.flatten(Dispatcher(concrete, Trace(options))(inputs, []))
 
 
 def _is_unsized(tensor: Tensor) -> bool:

@@ -66,6 +66,8 @@ def infer_types(
     types = [TensorType(dtype, shape) for dtype, shape in zip(dtypes, recorded)]
     if all(t.is_static and t.dtype not in (RESOURCE, VARIANT) for t in types):
         return types
+    if op == "LookupTableFindV2":
+        return [_looked_up(inputs, types[0])]
     inferred = _own_inference(op, inputs, attrs) or _shape_function(op, inputs, attrs, dtypes)
     return [i._replace(dtype=t.dtype, shape=refined(i.shape, t.shape)) for i, t in zip(inferred, types)]
 
@@ -289,6 +291,14 @@ def _resource_gather(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
     table, indices, batch = _held_shape(inputs[0]), inputs[1].type.shape, attrs["batch_dims"]
     known = table is not None and indices is not None and batch >= 0
     return [TensorType(attrs["dtype"], (*indices, *table[batch + 1 :]) if known else None)]  # type: ignore[misc,index]
+
+
+def _looked_up(inputs: Sequence[Value], recorded: TensorType) -> TensorType:
+    """A table whose keys are scalars gives a value like its default for each, and the rank shows if it does."""
+    keys, default = (x.type.shape for x in inputs[1:])
+    if keys is None or default is None or recorded.shape is None:
+        return recorded
+    return recorded._replace(shape=refined(recorded.shape, (*keys, *default)))
 
 
 def _segments(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:

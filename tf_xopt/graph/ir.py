@@ -30,6 +30,8 @@ MUST_COMPILE = "_XlaMustCompile"
 OUTSIDE_XLA = "_xopt_outside_xla"
 # Marks an If whose first branch is there for rare data, and counts for no time.
 SELDOM = "_xopt_seldom"
+# Marks a parameter whose unknown size the caller cannot give, such as the gradient of a selection.
+SIZED_BY_DATA = "_xopt_sized_by_data"
 # Ops that read a variable and change nothing.
 READ_OPS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 

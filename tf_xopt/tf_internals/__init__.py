@@ -24,7 +24,6 @@ from tensorflow.python.eager.polymorphic_function import (
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, kernels, op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
-    default_gradient,
     handle_data_util,
     resource_variable_ops,
     script_ops,
@@ -48,7 +47,6 @@ decorate = tf_decorator.make_decorator
 stop_recording = record.stop_recording
 is_differentiable = backprop_util.IsTrainable
 is_saving = save_context.in_save_context
-zeros_like = default_gradient.zeros_like
 
 # --- Ops
 
@@ -167,6 +165,11 @@ def variable_type(handle: Tensor) -> tuple[Any, Any] | None:
     return (data.shape_and_type[0].dtype, data.shape_and_type[0].shape) if data.shape_and_type else None
 
 
+def eager_handles(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """By position."""
+    return {i: t for i, t in enumerate(tensors) if t.dtype == tf.resource and isinstance(t, EagerTensor)}
+
+
 def nested_graphs(graph: Any) -> dict[str, Any]:
     """The Python graphs of the functions that a graph calls, by name, where they still exist."""
     found, pending = {}, list(graph._functions.values())
@@ -233,13 +236,24 @@ def build_function(
             with tf.control_dependencies(effects):
                 graph.outputs = [tf.identity(output) for output in outputs]
             graph.control_outputs = list(effects)
-        graph.structured_outputs = list(graph.outputs)
+        graph.structured_outputs, graph.variables = list(graph.outputs), list(graph._watched_variables)
         attrs = {"_XlaMustCompile": True, "_noinline": True} if is_compiled else {}
         if twin_of is None:
             return ConcreteFunction.from_func_graph(
                 graph, function_type_utils.derive_from_graph(graph), attrs
             )
         return _twin(graph, twin_of, attrs)
+
+
+@contextlib.contextmanager
+def standing_for(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """In the function that is being built, a use of each pair's outer tensor gets its parameter."""
+    captures = tf.compat.v1.get_default_graph().function_captures
+    for external, parameter in pairs:
+        captures.add_or_replace(id(external), external, parameter, is_by_ref=False)
+    yield
+    for external, _ in pairs:
+        captures.pop(id(external), is_by_ref=False)
 
 
 def _twin(graph: Any, other: Concrete, attrs: Mapping[str, Any]) -> Concrete:
@@ -267,16 +281,23 @@ def define_functions(function_defs: Sequence[Any], borrowed: Iterable[str], lend
     Importing a library would tell only the graph, and not the runtime that is to call it.
     """
     graph, known = tf.compat.v1.get_default_graph(), lender.graph._functions if lender else {}
-    for function_def in function_defs:
+    handles = {name: known[name] for name in borrowed if name in known}
+    for function_def in function_defs:  # callees come first
         # Equal functions have equal names, and the runtime keeps one while any handle to it lives.
         name, runtime = tf.compat.as_bytes(function_def.signature.name), context.context()
-        handle = atomic_function.AtomicFunction(name, runtime, _flat_type(function_def))
+        callees = [handles[callee] for callee in _callees(function_def) if callee in handles]
+        handle = atomic_function.AtomicFunction(name, runtime, _flat_type(function_def), callees)
+        handles[function_def.signature.name] = handle
         if not runtime.has_function(name):
             runtime.add_function_def(function_def)
+    for handle in handles.values():
         graph._add_function_recursive(handle)
-    for name in borrowed:
-        if name in known:
-            graph._add_function_recursive(known[name])
+
+
+def _callees(function_def: Any) -> list[str]:
+    attrs = [attr for node in function_def.node_def for attr in node.attr.values()]
+    named = (function.name for attr in attrs for function in (attr.func, *attr.list.func))
+    return list(dict.fromkeys([*named, *(node.op for node in function_def.node_def)]))
 
 
 def _flat_type(function_def: Any) -> Any:

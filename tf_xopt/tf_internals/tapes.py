@@ -41,6 +41,11 @@ def stock_gradient(concrete: Concrete, op: Any, upstream: Sequence[Tensor]) -> l
     return list(concrete._delayed_rewrite_functions._rewrite_forward_and_call_backward(op, *upstream))
 
 
+def prepare_stock_gradient(concrete: Concrete, inputs: Sequence[Tensor]) -> None:
+    """Builds what an eager call under a tape needs, which TensorFlow does with no regard to other threads."""
+    concrete._select_forward_and_backward_functions(list(inputs), tape_order(inputs), True).forward()
+
+
 def retarget(op: Any, concrete: Concrete) -> None:
     """Makes the call `op` run a function that has the same inputs and more outputs."""
     function: atomic_function.AtomicFunction = concrete._inference_function
