@@ -1,4 +1,5 @@
 import codecs
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from converter.test_graph_def import FEEDS, WANT, build
 from google.protobuf import text_format
 from harness import assert_close, op_counts, run_graph_def
 
+import tf_xopt
 from tf_xopt.cli.main import main
 
 v1 = tf.compat.v1
@@ -46,11 +48,10 @@ def test_convert(name, tmp_path, capsys):
         (FILES["graph.pb"][:-30], [], "in.pb: it is neither"),
         (b"node { nme: 1 }", [], "in.pb: it is not a valid text GraphDef: 1:8"),
         (None, [], "in.pb: No such file"),
-        (FILES["graph.pb"], ["--memory_limit=1MB"], "sizes are unknown"),
         (FILES["graph.pb"], ["--memry_limit=1MB"], "did you mean --memory_limit"),
         (FILES["graph.pb"], ["--input_shape=x:3by4"], "NAME:1000x3"),
     ],
-    ids=["empty", "truncated", "text", "missing", "unsized", "flag", "shape"],
+    ids=["empty", "truncated", "text", "missing", "flag", "shape"],
 )
 def test_a_failed_conversion_says_why_in_one_line_and_touches_nothing(
     content, flags, message, tmp_path, capsys
@@ -64,12 +65,23 @@ def test_a_failed_conversion_says_why_in_one_line_and_touches_nothing(
     assert (tmp_path / "out.pb").read_text() == "before"
 
 
-def test_the_script_converts_too(tmp_path):
+def test_a_refusal_keeps_its_lines(tmp_path, capsys):
+    (tmp_path / "in.pb").write_bytes(FILES["graph.pb"])
+    with pytest.raises(tf_xopt.MemoryLimitError) as refusal:
+        tf_xopt.optimize_graph_def(build(), memory_limit="1MB")
+    assert main(["convert", str(tmp_path / "in.pb"), str(tmp_path / "out.pb"), "--memory_limit=1MB"]) == 1
+    assert capsys.readouterr().err == f"xopt: error: {tmp_path / 'in.pb'}: {refusal.value}\n"
+    assert not (tmp_path / "out.pb").exists()
+
+
+def test_the_script_converts_too_and_leaves_stderr_empty(tmp_path):
     (tmp_path / "in").write_bytes(FILES["graph.pb"])
     script = Path(__file__).parents[2] / "scripts/convert_graphdef.py"
-    subprocess.run(
-        [sys.executable, script, "in", "out", "--memory_limit=40KB", *SHAPE_FLAGS], cwd=tmp_path, check=True
-    )
+    words = [sys.executable, script, "--verify", "in", "out", "--memory_limit=40KB", *SHAPE_FLAGS]
+    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    run = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+    assert "Verified on random inputs" in run.stdout
     assert op_counts(v1.GraphDef.FromString((tmp_path / "out").read_bytes()))["StatelessWhile"] == 1
 
 

@@ -34,12 +34,13 @@ def save(tmp_path):
 
 @pytest.fixture
 def xopt(capsys):
-    """Runs the command, and gives what it printed: all of it, or the one line of its error."""
+    """Runs the command, and gives its output or its error. Only a refusal has several lines."""
 
     def run(*words, fails=False):
         status, printed = main(list(map(str, words))), capsys.readouterr()
         assert status == fails, printed.err
-        assert not fails or len(printed.err.splitlines()) == 1
+        if fails and not any(str(word).startswith("--memory_limit") for word in words):
+            assert len(printed.err.splitlines()) == 1
         return printed.err if fails else printed.out
 
     return run

@@ -2,9 +2,14 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.python.saved_model import fingerprinting_utils
+
+from tf_xopt.tf_internals import SavedModel
 
 
 class Scaler(tf.Module):
@@ -70,13 +75,37 @@ def test_only_the_old_model_is_replaced(source, out, xopt, tmp_path):
     printed = xopt("convert", source, out, "--verify")
     after = snapshot(out)
     assert served(out) == (3, b"b")
-    assert before.keys() - after.keys() == {*stale, "fingerprint.pb", "assets/a.txt"}
+    assert before.keys() - after.keys() == {*stale, "assets/a.txt"}
     assert after.keys() - before.keys() == {"assets/b.txt", "assets.extra/new"}
     assert all(after[name] == before[name] for name in [*names, "data", "LICENSE"])
     assert snapshot(source) == inputs
     assert sorted(os.listdir(tmp_path)) == ["out", "source"]
     assert printed.count("Kept ") == 3
     assert f"Kept {out / 'NOTES.txt'}" in printed
+
+
+def test_the_fingerprint_is_that_of_the_converted_model(save, out, xopt, tmp_path):
+    source = save()
+    for folder in (out, tmp_path / "again"):
+        xopt("convert", source, folder, "--memory_limit=80KB", "--max_unknown_dim=300")
+    assert (out / "fingerprint.pb").read_bytes() == (tmp_path / "again/fingerprint.pb").read_bytes()
+    fingerprinting_utils.write_fingerprint(str(tmp_path / "again"))
+    read = tf.saved_model.experimental.read_fingerprint
+    old, ours, tensorflow_s = (read(str(folder)) for folder in (source, out, tmp_path / "again"))
+    assert ours == tensorflow_s
+    assert ours.saved_model_checksum != old.saved_model_checksum
+    assert ours.checkpoint_hash == old.checkpoint_hash
+
+
+def test_a_text_model_keeps_no_stale_fingerprint(source, out, xopt):
+    binary = source / "saved_model.pb"
+    binary.with_suffix(".pbtxt").write_bytes(
+        text_format.MessageToBytes(SavedModel.FromString(binary.read_bytes()))
+    )
+    binary.unlink()
+    xopt("convert", source, out)
+    assert served(out) == (3, b"b")
+    assert not (out / "fingerprint.pb").exists()
 
 
 def test_a_damaged_model_is_replaced(source, out, xopt):
@@ -146,6 +175,24 @@ def test_a_failure_half_way_is_undone(failing, source, out, xopt, tmp_path, monk
 
     monkeypatch.setattr(os, "replace", unreliable)
     assert "No space left" in xopt("convert", source, out, fails=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("at", [0, 4, 9])
+def test_a_signal_half_way_is_undone(at, source, out, xopt, tmp_path, monkeypatch):
+    before, moves, replace = snapshot(tmp_path), [], os.replace
+
+    def interrupted(old, new):
+        replace(old, new)
+        moves.append(new)
+        if len(moves) > at:  # and again while the moves are undone
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        xopt("convert", source, out)
+    signal.signal(signal.SIGINT, previous)
     assert snapshot(tmp_path) == before
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 
-from tf_xopt.converter import aot, files, models, output, verify
+from tf_xopt.converter import aot, files, models, output, samples, verify
+from tf_xopt.converter.checks import checks_for
 from tf_xopt.options import nearest
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report, page
@@ -16,21 +19,28 @@ from tf_xopt.report import Report, page
 def convert(arguments: argparse.Namespace, options: Options) -> None:
     model, pins = files.read(arguments.input), _pins(arguments)
     path, inputs = arguments.output, _inputs(model, arguments)
+    inputs |= {file.resolve() for _, file in arguments.samples}
     if model.is_saved_model:
         path = files.folder_for(model, path)
     else:
         files.check_file(path, inputs)
+    given = samples.read(arguments.samples)
+    checks = checks_for(model, pins, given, options.max_unknown_dim) if arguments.verify else []
     converted, reports = models.convert(model, pins, options)
     lines = [str(report) for report in reports]
     with (output.drafting if model.is_saved_model else output.replacing)(path) as draft:
         files.write(converted, draft)
         if arguments.verify:
             written = replace(converted, file=draft / model.file.name)
-            lines.append(verify.compare(model, written, pins, options.max_unknown_dim))
-        if model.is_saved_model:
-            kept = output.merge(draft, path, files.parts_of(path), files.parts_of(draft, converted), inputs)
-            lines += [f"Kept {path / name}, and left out the input's file of that name." for name in kept]
-    print(*lines, sep="\n\n")
+            lines.append(verify.compare(checks, written, arguments.tolerance, options.max_unknown_dim))
+        if not model.is_saved_model:
+            _show(*lines)
+            return
+        merge = output.plan_merge(draft, path, files.parts_of(path), files.parts_of(draft, converted), inputs)
+        _show(
+            *lines, *(f"Kept {path / n}, and left out the input's file of that name." for n in merge.left_out)
+        )
+        merge.carry_out()
 
 
 def explain(arguments: argparse.Namespace, options: Options) -> None:
@@ -51,11 +61,11 @@ def explain(arguments: argparse.Namespace, options: Options) -> None:
         with output.replacing(path) as draft:
             draft.write_text(f"{text}\n", encoding="utf-8")
     else:
-        print(text)
+        _show(text)
 
 
 def tune(arguments: argparse.Namespace, options: Options) -> None:
-    print(*models.convert(files.read(arguments.input), _pins(arguments), options)[1], sep="\n\n")
+    _show(*models.convert(files.read(arguments.input), _pins(arguments), options)[1])
 
 
 def compile_ahead(arguments: argparse.Namespace, options: Options) -> None:
@@ -70,13 +80,23 @@ def compile_ahead(arguments: argparse.Namespace, options: Options) -> None:
     if arguments.emit != "objects":
         with output.replacing(path) as draft:
             draft.write_text(aot.compiler_input(rewritten, arguments.emit), encoding="utf-8")
-        lines = [f"Wrote {path}"]
+            _show(report, f"Wrote {path}")
     else:
         with output.drafting(path) as draft:
             sizes = aot.build(original, rewritten, draft, arguments.cpp_class)
-            output.merge(draft, path, aot.parts_of(path), aot.parts_of(draft))
-        lines = [sizes, f'Include "model.h", and build with: {path / "build.sh"} main.cc -o program']
-    print(report, "", *lines, sep="\n")
+            merge = output.plan_merge(draft, path, aot.parts_of(path), aot.parts_of(draft))
+            script = shlex.quote(str(path / "build.sh"))
+            _show(report, f'{sizes}\nInclude "model.h", and build with: {script} main.cc -o program')
+            merge.carry_out()
+
+
+def _show(*paragraphs: object) -> None:
+    """Comes before an output takes its place, so that a command that fails here has changed nothing.
+
+    It is one write, which a reader such as `head` cannot cut short.
+    """
+    sys.stdout.write("\n\n".join(map(str, paragraphs)) + "\n")
+    sys.stdout.flush()
 
 
 def _inputs(model: files.Model, arguments: argparse.Namespace) -> set[Path]:

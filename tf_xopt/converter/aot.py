@@ -6,7 +6,6 @@ import copy
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import tensorflow as tf
 
 from tf_xopt import tf_internals
 from tf_xopt.converter import graph_def as graph_defs
-from tf_xopt.converter import models, signatures
+from tf_xopt.converter import linking, models, signals, signatures
 from tf_xopt.converter.files import Model
 from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.types import DType, TensorType
@@ -31,19 +30,6 @@ from tf_xopt.sizes import format_size
 from tf_xopt.tf_internals import ahead_of_time
 
 _FILES = ("build.sh", "model.h", "model.o", "model_metadata.o", "model_constants.o")
-_USAGE = "# Usage: build.sh YOUR_SOURCES... -o PROGRAM"
-_ALWAYS_LINKED = (
-    "tensorflow/compiler/tf2xla/xla_compiled_cpu_function.cc", "tensorflow/compiler/tf2xla/allocator.cc",
-    "xla/executable_run_options.cc", "xla/backends/cpu/runtime/rng_state_lib.cc",
-)  # fmt: skip
-# Sources under xla/backends/cpu/runtime, each with what the header says if it needs them.
-_LINKED_IF_USED = {
-    "dot_lib_f32": "TypedMatMul<float", "dot_lib_f64": "TypedMatMul<double",
-    "dot_lib_f16": "TypedMatMul<Eigen::half",
-    "dot_lib_s32": "TypedMatMul<int32", "dot_lib_s8": "TypedMatMul<int8", "sort_lib": "sort_lib.h",
-    "dot_lib_c64": "TypedMatMul<std::complex<float", "dot_lib_c128": "TypedMatMul<std::complex<double",
-    "convolution_lib_f32_2d": "EigenConv2D", "convolution_lib_f32_3d": "EigenConv3D",
-}  # fmt: skip
 
 
 @dataclass
@@ -138,7 +124,7 @@ def compiler_input(frozen: Frozen, stage: str) -> str:
 def parts_of(folder: Path) -> list[Path]:
     """What `build` wrote in a folder, relative to it. The names are common, so its script must be there."""
     script = folder / "build.sh"
-    is_ours = script.is_file() and _USAGE.encode() in script.read_bytes()
+    is_ours = script.is_file() and linking.USAGE.encode() in script.read_bytes()
     return [Path(name) for name in _FILES if is_ours and (folder / name).is_file()]
 
 
@@ -148,7 +134,7 @@ def build(original: Frozen, rewritten: Frozen, folder: Path, cpp_class: str) -> 
         raise ValueError(f"--cpp_class={cpp_class} is not a C++ class name")
     folder.mkdir()
     after = _compile(rewritten, folder, cpp_class)
-    (folder / "build.sh").write_text(_build_script((folder / "model.h").read_text()))
+    (folder / "build.sh").write_text(linking.build_script(folder))
     (folder / "build.sh").chmod(0o755)
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -180,31 +166,29 @@ def _compile(frozen: Frozen, folder: Path, cpp_class: str) -> str:
         ]
         # In a process of its own, because XLA reads its flags once, and aborts on some graphs.
         code = f"import sys; from {ahead_of_time.__name__} import tfcompile; tfcompile(*sys.argv[1:])"
-        environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"}
-        run = subprocess.run(
-            [sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True
-        )
-    if run.returncode:
-        causes = re.findall(r"^(?:[\w.]+Error|F\d+ ).*", run.stderr, re.MULTILINE) or [
-            f"status {run.returncode}"
-        ]
-        raise ValueError(f"tfcompile cannot compile it: {causes[-1][:400]}")
+        status, log = _run([sys.executable, "-c", code, *arguments], scratch)
+    if status:
+        # An exception, or a fatal log line in either of TensorFlow's formats.
+        causes = re.findall(r"^(?:[\w.]+Error: |(?:F\d+|[\d :.-]+ F) .*?\] )(.*)", log, re.MULTILINE)
+        raise ValueError(f"tfcompile cannot compile it: {causes[-1][:400] if causes else f'status {status}'}")
     size = re.search(r"temp bytes total:\s*(\d+)", (folder / "model.h").read_text())
     return format_size(int(size[1])) if size else "unknown"
 
 
-def _build_script(header: str) -> str:
-    used = [f"xla/backends/cpu/runtime/{name}.cc" for name, sign in _LINKED_IF_USED.items() if sign in header]
-    sources = "".join(f'  "$runtime/{name}" \\\n' for name in (*_ALWAYS_LINKED, *used))
-    flags = shlex.join(flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I"))
-    return f"""#!/bin/sh
-{_USAGE}
-# The program loads libtensorflow_framework from $TENSORFLOW when it runs.
-set -e
-here=$(dirname "$0")
-[ -n "$TENSORFLOW" ] || TENSORFLOW={shlex.quote(tf.sysconfig.get_lib())}
-runtime="$TENSORFLOW/xla_aot_runtime_src"
-exec "${{CXX:-g++}}" ${{CXXFLAGS:--O2}} -w {flags} -I"$here" -I"$TENSORFLOW/include" -I"$runtime" \\
-  "$@" "$here"/model*.o \\
-{sources}  -L"$TENSORFLOW" {tf.sysconfig.get_link_flags()[-1]} -Wl,-rpath,"$TENSORFLOW"
-"""
+def _run(command: list[str], scratch: str) -> tuple[int, str]:
+    """Its status, and what it logged. A signal that ends this process ends that one first."""
+    environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2", "TMPDIR": scratch}
+    children: list[subprocess.Popen[bytes]] = []
+
+    def kill(number: int) -> None:
+        for child in children:
+            child.kill()
+
+    with signals.postponed(kill) as received:
+        children.append(
+            subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        )
+        if received:
+            kill(received[0])
+        log = children[0].communicate()[0]
+    return children[0].returncode, log.decode(errors="replace")

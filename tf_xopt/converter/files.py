@@ -18,6 +18,7 @@ from google.protobuf import message, text_format
 from tf_xopt.converter.output import files_in
 from tf_xopt.tf_internals import SavedModel
 from tf_xopt.tf_internals.ahead_of_time import CompileConfig
+from tf_xopt.tf_internals.fingerprint import fingerprint_of
 
 GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".prototxt", ".txtpb")
@@ -65,7 +66,7 @@ def read(path: Path) -> Model:
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError("it is larger than the limit of 2 GiB")
     data = path.read_bytes()
-    text = _as_text(data)
+    text = as_text(data)
     if not (text or data).strip():
         raise ValueError("it is empty")
     if text is not None:
@@ -88,7 +89,7 @@ def read_config(path: Path) -> Any:
     """A tfcompile configuration."""
     data = path.read_bytes()
     try:
-        text = _as_text(data)
+        text = as_text(data)
         config = CompileConfig.FromString(data) if text is None else _parsed(text, CompileConfig())
     except (ValueError, message.DecodeError) as error:
         raise ValueError(f"{path}: {error}") from None
@@ -114,7 +115,8 @@ def _has_nodes(model: Model) -> bool:
     )
 
 
-def _as_text(data: bytes) -> str | None:
+def as_text(data: bytes) -> str | None:
+    """None if it is binary."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     # A binary graph gives each node's op under the tag 0x12, which no text holds.
     if encoding is None and (b"\x12" in data or b"\0" in data):
@@ -204,6 +206,9 @@ def write(model: Model, path: Path) -> None:
     path.write_bytes(
         text_format.MessageToBytes(proto) if is_text else proto.SerializeToString(deterministic=True)
     )
+    # TensorFlow defines no fingerprint for a text graph.
+    if model.is_saved_model and not is_text and (fingerprint := fingerprint_of(str(path.parent))):
+        (path.parent / "fingerprint.pb").write_bytes(fingerprint)
 
 
 def _copy_all_but_the_graph(model: Model, folder: Path) -> None:

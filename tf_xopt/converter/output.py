@@ -7,10 +7,29 @@ import filecmp
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from tf_xopt.converter import signals
+
 Move = tuple[Path, Path]
+_ledgers: list[Path] = []  # folders with a link to each draft, for `sweeping`
+
+
+@contextlib.contextmanager
+def sweeping() -> Iterator[None]:
+    """Ends by removing the drafts and temporary files of processes forked within it, however they died."""
+    with tempfile.TemporaryDirectory(prefix="xopt") as name:
+        _ledgers.append(Path(name))
+        previous, tempfile.tempdir = tempfile.tempdir, name
+        try:
+            yield
+        finally:
+            tempfile.tempdir = previous
+            for link in _ledgers.pop().glob(".xopt-new*"):
+                shutil.rmtree(link.readlink(), ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -32,22 +51,50 @@ def drafting(folder: Path) -> Iterator[Path]:
         yield scratch / "new"
 
 
-def merge(
+@dataclass
+class Merge:
+    """Moves of files, which are named relative to their folder."""
+
+    draft: Path
+    folder: Path
+    leaving: Sequence[Path] = ()
+    coming: Sequence[Path] = ()
+    left_out: Sequence[Path] = ()  # the draft's other files whose names are taken
+
+    def carry_out(self) -> None:
+        """Undoes all if a move fails, or a signal to stop arrives."""
+        if not self.folder.exists():
+            os.replace(self.draft, self.folder)
+            return
+        with signals.postponed() as received:
+            aside = Path(tempfile.mkdtemp(dir=self.folder, prefix=".xopt-old"))
+            moves = [(self.folder / name, aside / name) for name in self.leaving]
+            moves += [(self.draft / name, self.folder / name) for name in self.coming]
+            try:
+                is_done = _move_all(moves, received)
+            except BaseException:
+                if not files_in(aside):  # else it has the only copy of something
+                    shutil.rmtree(aside)
+                raise
+            shutil.rmtree(aside)
+            if is_done:  # it is too late to stop
+                received.clear()
+
+
+def plan_merge(
     draft: Path, folder: Path, old: Sequence[Path], new: Sequence[Path], inputs: Collection[Path] = ()
-) -> list[Path]:
-    """Moves a draft's files into the folder, where the parts `new` take the place of the parts `old`.
+) -> Merge:
+    """How a draft's files move into the folder, where the parts `new` take the place of the parts `old`.
 
     Parts are files, named relative to their folder. The first one is what a reader opens first: it goes
     before the others and comes after them, so that a mixture of two results never loads. The draft's
-    other files are added where their names are free. Returns those that were not, as the folder has its own.
+    other files are added where their names are free.
 
-    Raises ValueError, with nothing changed, if a file other than an old part would be lost, or one of the
-    resolved paths `inputs`.
+    Raises ValueError if a file other than an old part would be lost, or one of the resolved paths `inputs`.
     """
     folder = folder.resolve()
     if not folder.exists():
-        os.replace(draft, folder)
-        return []
+        return Merge(draft, folder)
     drafted = [name for name in files_in(draft) if not _are_equal(draft / name, folder / name)]
     parts, staying = set(drafted).intersection(new), set(new).difference(drafted)
     leaving = [name for name in old if name not in staying]
@@ -64,15 +111,7 @@ def merge(
         raise ValueError(f"the result needs {folder / name}, and another file or a link is in the way")
     extras = [name for name in drafted if name not in parts and name not in blocked]
     coming = [*extras, *(name for name in reversed(new) if name in parts)]
-    aside = Path(tempfile.mkdtemp(dir=folder, prefix=".xopt-old"))
-    try:
-        _move_all([*((folder / n, aside / n) for n in leaving), *((draft / n, folder / n) for n in coming)])
-    except BaseException:
-        if not files_in(aside):  # else it has the only copy of something
-            shutil.rmtree(aside)
-        raise
-    shutil.rmtree(aside)
-    return blocked
+    return Merge(draft, folder, leaving, coming, blocked)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -99,8 +138,8 @@ def _is_blocked(folder: Path, name: Path, leaving: Collection[Path]) -> bool:
     )
 
 
-def _move_all(moves: Sequence[Move]) -> None:
-    """Undoes all if one fails."""
+def _move_all(moves: Sequence[Move], stops: Collection[int]) -> bool:
+    """Undoes all if one fails, or if `stops` is not empty by the end. Returns whether the moves stand."""
     with contextlib.ExitStack() as undo:
         for source, target in moves:
             for parent in (parent for parent in reversed(target.parents) if not parent.exists()):
@@ -108,14 +147,22 @@ def _move_all(moves: Sequence[Move]) -> None:
                 undo.callback(parent.rmdir)
             os.replace(source, target)
             undo.callback(os.replace, target, source)
+        if stops:
+            return False
         undo.pop_all()
+    return True
 
 
 @contextlib.contextmanager
 def _scratch_in(folder: Path, wanted: Path) -> Iterator[Path]:
+    scratch = folder / f".xopt-new{uuid.uuid4().hex}"
+    for ledger in _ledgers:  # first, so that there is no moment at which the folder is unlisted
+        (ledger / scratch.name).symlink_to(scratch)
     try:
-        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".xopt")
+        scratch.mkdir(0o700)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(wanted)) from None
-    with scratch as name:
-        yield Path(name)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch)

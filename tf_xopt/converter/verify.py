@@ -1,91 +1,276 @@
-"""Runs a model and its converted form on the same random inputs."""
+"""Runs a model and its converted form on the same inputs, and compares the results entry by entry.
+
+An entry may be off by the tolerance times its own size. That asks too much of one that is small because its
+terms cancel, or of a near tie. So it may also be off by as much as it moves in the original, when the
+original's inputs and weights are each changed by up to the tolerance. No other entry's size plays a part.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_xopt.converter import graph_def as graph_defs
-from tf_xopt.converter import models, signatures
+from tf_xopt.converter import sessions
+from tf_xopt.converter.checks import Check, nodes_behind
 from tf_xopt.converter.files import Model
+from tf_xopt.errors import XoptWarning
+from tf_xopt.graph import registry
 
-v1 = tf.compat.v1
+_TOLERANCES = {
+    tf.bfloat16: 3e-2,
+    tf.float16: 4e-3,
+    tf.float32: 1e-4,
+    tf.complex64: 1e-4,
+    tf.float64: 1e-10,
+    tf.complex128: 1e-10,
+}
+_NOISY_PAIRS = 8
 _UNKNOWN_SIZE = 3
+# With one of these in a model, whole numbers may be meant exactly.
+_EXACTING = (
+    "Cast",
+    "Equal",
+    "NotEqual",
+    "GreaterEqual",
+    "LessEqual",
+    "Greater",
+    "Less",
+    "Floor",
+    "Ceil",
+    "FloorMod",
+    "FloorDiv",
+    "Bucketize",
+)
+_ADVICE = "give real inputs with --samples=FILE"
 
 
-def compare(original: Model, converted: Model, pins: models.Pins, unknown_dim: int) -> str:
-    """A sentence on the largest difference. A converted SavedModel must have been written to its `file`."""
-    original = replace(original, proto=copy.deepcopy(original.proto))
-    pins = models.resolved(original, pins)
-    largest = scale = 0.0
-    for index, graph_def in enumerate(converted.graph_defs):
-        meta_graph = (converted.meta_graphs or [None])[index]
-        served = signatures.served(meta_graph).values() if meta_graph and not pins.outputs else ()
-        groups = [signatures.tensor_names(signature.outputs) for signature in served]
-        groups = groups or [graph_defs.output_names(original.graph_defs[index], pins.outputs or None)]
+class _CannotRun(ValueError):
+    """The original fails, so nothing is known of the converted model."""
+
+
+class _OutOfMemory(_CannotRun):
+    pass
+
+
+@dataclass
+class _Output:
+    """One result of both models."""
+
+    name: str
+    want: np.ndarray
+    got: np.ndarray
+    nodes: Sequence[Any]  # that it comes from, in the original
+    tolerance: float
+    error: np.ndarray = field(init=False)
+    allowed: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.error = _distance(self.want, self.got)
+        self._rounding = self.tolerance * _sizes(self.want) * self.is_inexact
+        self.allowed = self._rounding
+
+    @property
+    def is_inexact(self) -> bool:
+        return sessions.is_inexact(tf.as_dtype(self.want.dtype))
+
+    @property
+    def wrong(self) -> np.ndarray:
+        return self.error > self.allowed
+
+    def allow_for(self, noisy: np.ndarray) -> None:
+        if noisy.shape == self.want.shape:
+            moved = np.nan_to_num(_distance(self.want, noisy), posinf=0)
+            self.allowed = np.maximum(self.allowed, self._rounding + moved)
+
+    def describe(self) -> str:
+        at = np.unravel_index(np.argmax(np.where(self.wrong, self.error, -1)), self.want.shape)
+        place = f"at {list(map(int, at))} " * bool(at)
+        want, got = (repr(x[at])[:60] if x.dtype == object else str(x[at]) for x in (self.want, self.got))
+        text = f"in {self.wrong.sum():,} of {self.wrong.size:,} entries: {place}it is {got}, and was {want}"
+        if any(re.match("Stateless.*(Random|Normal|Multinomial|Shuffle)", node.op) for node in self.nodes):
+            return f"{text}. It comes from a stateless draw, whose bits depend on --jit_compile"
+        if self.is_inexact and np.isfinite(self.error[at]):
+            return f"{text}, which is beyond --tolerance={self.tolerance:g}"
+        return text
+
+
+def compare(checks: Sequence[Check], converted: Model, tolerance: float | None, unknown_dim: int) -> str:
+    """A few lines on what was compared. A converted SavedModel must have been written to its `file`.
+
+    Raises ValueError if the results differ, or if the models cannot be run. Where some signature has samples,
+    one that has none and cannot take random inputs is left out with a warning.
+    """
+    has_samples = any(check.feeds is not None for check in checks)
+    lines, outputs, sources = [], [], []
+    for check in checks:
         try:
-            with _session(original, index) as before, _session(converted, index) as after:
-                _initialise_alike(before, after, graph_def, original.is_saved_model)
-                for names in groups:
-                    outputs = [name for name in names if not name.startswith("^")]
-                    feeds = _random_feeds(before, after, outputs, unknown_dim or _UNKNOWN_SIZE)
-                    for a, b in zip(before.run(outputs, feeds), after.run(outputs, feeds)):
-                        difference, size = _difference(np.asarray(a), np.asarray(b))
-                        largest, scale = max(largest, difference), max(scale, size)
-        except tf.errors.OpError as error:
-            cause = [line for line in error.message.splitlines() if line.strip() and "[[" not in line][-1:]
-            raise ValueError(f"it cannot be run to verify it: {''.join(cause)}") from None
-    return f"Verified on random inputs: the largest difference is {largest:.3g}, in values up to {scale:.3g}."
+            compared, notes = _compare_at_some_size(check, converted, tolerance, unknown_dim or _UNKNOWN_SIZE)
+        except _CannotRun as error:
+            if not has_samples or check.feeds is not None:
+                raise
+            _warn(str(error))
+            continue
+        outputs += [(_largest(x.error), _largest(_sizes(x.want))) for x in compared if x.want.dtype != object]
+        sources.append(check.source)
+        is_named = len(checks) > 1 and has_samples
+        lines += [f"  {check.signature or 'graph'}: {check.source}"] * is_named + notes
+    difference, size = np.max([(0, 0), *outputs], axis=0)
+    source = ", ".join(dict.fromkeys(sources))
+    return "\n".join(
+        [
+            f"Verified on {source}: the largest difference is {difference:.3g}, in values up to {size:.3g}.",
+            *lines,
+        ]
+    )
 
 
-@contextlib.contextmanager
-def _session(model: Model, index: int) -> Iterator[Any]:
-    with tf.Graph().as_default(), v1.Session() as session:
-        if model.is_saved_model:
-            v1.saved_model.load(session, model.meta_graphs[index].meta_info_def.tags, str(model.file.parent))
-        else:
-            tf.graph_util.import_graph_def(model.graph_defs[index], name="")
-        yield session
+def _compare_at_some_size(
+    check: Check, converted: Model, tolerance: float | None, unknown_size: int
+) -> tuple[list[_Output], list[str]]:
+    """Unknown sizes are as large as was planned for, or as the original has memory for."""
+    size = unknown_size
+    while True:
+        try:
+            with sessions.within_free_memory():
+                feeds = check.random_feeds(size) if check.feeds is None else check.feeds
+            outputs = _compare(check, converted, feeds, tolerance)
+        except (_OutOfMemory, MemoryError):
+            if check.has_free_sizes and size > 1:
+                size = max(size // 4, 1)
+                continue
+            is_fixed = all(each.spec.shape.is_fully_defined() for each in check.required)
+            raise _CannotRun(
+                f"verifying {check.subject} runs the original, which needs more memory than is free; "
+                f"{'use a larger machine' if is_fixed else 'give smaller --samples'}, or do not verify"
+            ) from None
+        note = f"  Unknown sizes were {size:,} in {check.subject}, to fit the original into memory."
+        return outputs, [note] * (size != unknown_size)
 
 
-def _initialise_alike(before: Any, after: Any, graph_def: Any, is_restored: bool) -> None:
-    for node in graph_def.node if not is_restored else ():
-        if node.op in ("Assign", "AssignVariableOp") and node.name == f"{node.input[0]}/Assign":
-            old, new = (session.graph.get_operation_by_name(node.name) for session in (before, after))
-            value = before.run(old.inputs[1])
-            before.run(old, {old.inputs[1]: value})
-            after.run(new, {new.inputs[1]: value})
+def _compare(check: Check, converted: Model, feeds: sessions.Feeds, tolerance: float | None) -> list[_Output]:
+    initial: dict[str, Any] = dict.fromkeys(sessions.initialisers(converted, check.index))
+
+    def run(model: Model, noise: sessions.Noise | None = None) -> dict[str, np.ndarray]:
+        return dict(
+            zip(check.outputs, sessions.run(model, check.index, list(check.outputs), feeds, initial, noise))
+        )
+
+    def run_original(noise: sessions.Noise | None = None) -> dict[str, np.ndarray]:
+        with sessions.within_free_memory():
+            return run(check.original, noise)
+
+    try:
+        wanted = run_original()
+    except tf.errors.ResourceExhaustedError:
+        raise _OutOfMemory from None
+    except (tf.errors.OpError, ValueError) as error:
+        advice = f"; {_ADVICE}" * (check.feeds is None and bool(check.required))
+        raise _CannotRun(
+            f"{check.subject} cannot be run on {check.source} to verify it ({_cause(error)}){advice}"
+        ) from None
+    try:
+        got = run(converted)
+    except (tf.errors.OpError, ValueError) as error:
+        raise ValueError(
+            f"once converted, {check.subject} fails on {check.source}: {_cause(error)}"
+        ) from None
+    outputs = {}
+    for tensor, name in check.outputs.items():
+        where = f"the output {name!r} of {check.subject}"
+        nodes = nodes_behind(check.original.graph_defs[check.index], tensor)
+        a, b, is_drawn = wanted[tensor], got[tensor], any(map(_draws, nodes))
+        if (a.dtype, a.shape) == (b.dtype, b.shape):
+            output = _Output(
+                where, a, b, nodes, _default_tolerance(a, nodes) if tolerance is None else tolerance
+            )
+            if not (is_drawn and output.wrong.any()):
+                outputs[tensor] = output
+                continue
+        elif not is_drawn or (a.dtype, a.ndim) != (b.dtype, b.ndim):
+            raise ValueError(
+                f"on {check.source}, {where} is {b.dtype}{list(b.shape)}, and was {a.dtype}{list(a.shape)}"
+            )
+        _warn(f"{where} is drawn at random, so its values are not verified")
+    _allow_for_conditioning(outputs, run_original)
+    for output in outputs.values():
+        if output.wrong.any():
+            raise ValueError(f"on {check.source}, {output.name} differs {output.describe()}")
+        if output.is_inexact and output.want.size and not np.isfinite(output.want).any():
+            _warn(f"{output.name} has no finite entry on {check.source}, which verifies little; {_ADVICE}")
+    return list(outputs.values())
 
 
-def _random_feeds(before: Any, after: Any, outputs: Sequence[str], unknown: int) -> Mapping[str, np.ndarray]:
-    rng, feeds = np.random.default_rng(0), {}
-    pending = [before.graph.get_tensor_by_name(name).op for name in outputs]
-    needed = set(pending)
-    while pending:
-        op = pending.pop()
-        fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - needed
-        needed |= fresh
-        pending += fresh
-    for op in sorted((op for op in needed if op.type == "Placeholder"), key=lambda op: op.name):
-        tensor = after.graph.get_operation_by_name(op.name).outputs[0]
-        shape = [unknown if n is None else n for n in (tensor.shape if tensor.shape.rank else ())]
-        is_real = tensor.dtype.is_floating or tensor.dtype.is_complex
-        values = np.asarray(rng.standard_normal(shape) if is_real else rng.integers(0, 2, shape))
-        feeds[tensor.name] = values.astype(str if tensor.dtype == tf.string else tensor.dtype.as_numpy_dtype)
-    return feeds
+def _allow_for_conditioning(
+    outputs: dict[str, _Output], run: Callable[[sessions.Noise], dict[str, np.ndarray]]
+) -> None:
+    """Runs come in mirrored pairs, so that a near tie or a ReLU near zero falls both ways.
+
+    Bounds only grow, so stopping once nothing is wrong changes no verdict.
+    """
+    for seed, sign in ((seed, sign) for seed in range(_NOISY_PAIRS) for sign in (1, -1)):
+        doubtful = [x for x in outputs.values() if x.tolerance and np.isfinite(x.error[x.wrong]).any()]
+        for tolerance in {output.tolerance for output in doubtful}:
+            is_exacting = any(node.op in _EXACTING for output in doubtful for node in output.nodes)
+            try:
+                noisy = run(sessions.Noise(seed, sign * tolerance, is_exacting))
+            except tf.errors.OpError:  # an input was at the edge of its range
+                continue
+            for tensor, output in outputs.items():
+                if output.tolerance == tolerance:
+                    output.allow_for(noisy[tensor])
 
 
-def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
-    """The largest difference, infinite if only one side is finite, and the largest finite value."""
-    if a.shape != b.shape or a.dtype.kind in "OSU":
-        return (0 if np.array_equal(a, b) else np.inf), 0
-    a, b = a.astype(np.complex128), b.astype(np.complex128)
-    differs = ~((a == b) | (np.isnan(a) & np.isnan(b)))
-    gaps = np.nan_to_num(np.abs(a[differs] - b[differs]), nan=np.inf, posinf=np.inf)
-    return gaps.max(initial=0), np.abs(a[np.isfinite(a)]).max(initial=0)
+def _default_tolerance(result: np.ndarray, nodes: Sequence[Any]) -> float:
+    """That of the coarsest type on the way to a result."""
+    types = {attr.type for node in nodes for attr in node.attr.values() if attr.type}
+    types.add(tf.as_dtype(result.dtype).as_datatype_enum)
+    return max(
+        (tolerance for dtype, tolerance in _TOLERANCES.items() if dtype.as_datatype_enum in types), default=0
+    )
+
+
+def _draws(node: Any) -> bool:
+    signature = registry.signature(node.op)
+    return signature is not None and "seed2" in signature.defaults
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """1 between unequal strings, and infinite where only one side is NaN, or an infinity of that sign."""
+    if a.dtype == object:
+        return np.asarray(a != b, float)
+    if a.dtype.kind in "biu":  # a float would drop the last digits of a hash
+        return np.asarray(
+            np.subtract(np.maximum(a, b), np.minimum(a, b), dtype=np.uint64, casting="unsafe"), float
+        )
+    a, b = (x.astype(complex if x.dtype.kind == "c" else float) for x in (a, b))
+    with np.errstate(all="ignore"):
+        gaps = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, gaps)
+
+
+def _sizes(array: np.ndarray) -> np.ndarray:
+    """0 for what is no finite number."""
+    if array.dtype == object:
+        return np.zeros(array.shape)
+    return np.nan_to_num(np.abs(array.astype(complex if array.dtype.kind == "c" else float)), posinf=0)
+
+
+def _largest(array: np.ndarray) -> float:
+    return float(np.max(array, initial=0))
+
+
+def _cause(error: Exception) -> str:
+    """TensorFlow puts the stack that made a node around the reason, and the places in its source after it."""
+    text = getattr(error, "message", str(error))
+    text = re.split(r"\n\s*(?:\[\[|Original stack trace|=== Source Location)", text)[0]
+    return ([line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__])[-1][:300]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"tf_xopt: {message}", XoptWarning, stacklevel=1)

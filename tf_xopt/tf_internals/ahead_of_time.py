@@ -10,7 +10,11 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla import tf2xla_pb2
 from tensorflow.python.framework import convert_to_constants
 
+from tf_xopt.tf_internals import TENSORFLOW
+
 CompileConfig: Any = tf2xla_pb2.Config
+# Whether the header calls XLA's matrix, convolution and sort libraries. Before, the object file does.
+HAS_THUNKS = TENSORFLOW >= (2, 21)
 
 
 def freeze(saved_model: str, tags: Sequence[str], graph_def: Any, outputs: Sequence[str]) -> Any:
@@ -26,9 +30,11 @@ def tfcompile(graph: str, config: str, cpp_class: str, triple: str, prefix: str)
     """Must be the first use of XLA in its process. The code uses one thread, and no library fusions."""
     from tensorflow.python import _pywrap_tfcompile
 
-    has_constants = "out_constant_buffers_object" in _pywrap_tfcompile.Compile.__doc__
-    flags = " --xla_cpu_multi_thread_eigen=false" + " --xla_cpu_experimental_ynn_fusion_type=" * has_constants
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
+    # XLA aborts on a flag that its version does not have. The wheel of 2.20 has the older runtime's sources.
+    runtime = "--xla_cpu_experimental_ynn_fusion_type=" if HAS_THUNKS else "--xla_cpu_use_thunk_runtime=false"
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_multi_thread_eigen=false {runtime}"
+    )
     _pywrap_tfcompile.Compile(
         graph=graph,
         config=config,
@@ -39,5 +45,5 @@ def tfcompile(graph: str, config: str, cpp_class: str, triple: str, prefix: str)
         out_function_object=f"{prefix}.o",
         out_metadata_object=f"{prefix}_metadata.o",
         gen_name_to_index=True,
-        **({"out_constant_buffers_object": f"{prefix}_constants.o"} if has_constants else {}),
+        **({"out_constant_buffers_object": f"{prefix}_constants.o"} if TENSORFLOW >= (2, 20) else {}),
     )
