@@ -173,12 +173,37 @@ def test_a_crash_shows_its_cause(folder):
     assert contents(folder) == before
 
 
+def test_progress_and_warnings_reach_a_terminal_and_other_noise_does_not(monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    code = """if True:
+        import logging, os, sys, warnings
+        from tf_xopt import XoptWarning
+        from tf_xopt.cli import process
+
+        def work():
+            os.write(2, b"from C++")
+            logging.getLogger("tensorflow").warning("deprecated")
+            warnings.warn("another library's")
+            warnings.warn(f"tf_xopt: {sys.stderr.isatty()}", XoptWarning)
+            return 3
+
+        sys.exit(process.supervised(work))
+    """
+    screen, terminal = os.openpty()
+    assert subprocess.run([sys.executable, "-c", code], stderr=terminal).returncode == 3
+    os.close(terminal)
+    assert os.read(screen, 999) == b"xopt: warning: True\r\n"
+    os.close(screen)
+
+
 @slow
 def test_tensorflow_s_logs_come_only_when_asked_for(folder):
     words = ["convert", "out", "new", "--verify"]
     with started(words, folder, TF_CPP_MIN_LOG_LEVEL="0") as process:
         assert "cpu_feature_guard.cc" in ending(process)[1]
-    with started(words, folder) as process:
+    with started(words, folder, TF_CPP_MIN_LOG_LEVEL="3") as process:
+        assert ending(process) == (0, "")
+    with started(["aot", "out", "built"], folder) as process:
         assert ending(process) == (0, "")
     with started([*words, "--outputs=nothing"], folder) as process:
         status, errors = ending(process)

@@ -10,6 +10,7 @@ from comparison import assert_computes
 from harness import kernel_arguments, kernel_product
 
 from tf_xopt.sizes import parse_size
+from tf_xopt.tf_internals import TENSORFLOW
 
 FLAGS = ["--memory_limit=80KB", "--input_shape=x:1000x3"]
 PROGRAM = """
@@ -37,7 +38,7 @@ def test_a_linked_program_gives_the_right_numbers(save, xopt, tmp_path):
     printed = xopt("aot", save(columns=1), tmp_path / "out", *FLAGS, "--cpp_class=demo::Kernel")
     before, after = map(parse_size, re.search("Temporary buffer: (.*) -> (.*)", printed).groups())
     assert after <= 80_000
-    assert before > 80_000
+    assert before > 80_000 or TENSORFLOW < (2, 22)  # older versions fuse this product
     if not shutil.which("g++"):
         pytest.skip("linking needs g++")
     got = linked_and_run(PROGRAM, tmp_path).reshape(1000, 1)

@@ -1,5 +1,8 @@
 """A model converted with `--jit_compile=false` must run where XLA is off, as in TensorFlow Serving."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -92,3 +95,20 @@ def test_a_model_for_xla_does(xopt, tmp_path):
     assert {"_XlaMustCompile", "XlaDynamicUpdateSlice"} <= needs_xla(
         converted(xopt, tmp_path, *PROGRAMS["split"])
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names a shared library")
+def test_with_xla_switched_off_as_the_server_does_it(xopt, tmp_path):
+    for jit in ("true", "false"):
+        converted(xopt, tmp_path / jit, *PROGRAMS["split"], f"--jit_compile={jit}")
+    code = """if True:
+        import ctypes, tensorflow as tf
+        library = ctypes.CDLL(f"{tf.sysconfig.get_lib()}/libtensorflow_cc.so.2")
+        library._ZN10tensorflow21DisableXlaCompilationEv()
+        for jit in ("false", "true"):
+            print(float(tf.saved_model.load(f"{jit}/out").f(tf.ones([601, 4]))[0, 0]))
+    """
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert run.stdout == "601.0\n"
+    assert "XLA compilation disabled" in run.stderr

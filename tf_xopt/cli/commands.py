@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,8 +94,7 @@ def _show(*paragraphs: object) -> None:
 
     It is one write, which a reader such as `head` cannot cut short.
     """
-    sys.stdout.write("\n\n".join(map(str, paragraphs)) + "\n")
-    sys.stdout.flush()
+    print("\n\n".join(map(str, paragraphs)) + "\n", end="", flush=True)
 
 
 def _inputs(model: files.Model, arguments: argparse.Namespace) -> set[Path]:

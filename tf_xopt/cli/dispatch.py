@@ -50,7 +50,7 @@ def prepare(words: Sequence[str]) -> Callable[[], int]:
 
 def _flush_help() -> None:
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
         signals.die_of(signal.SIGPIPE)
 

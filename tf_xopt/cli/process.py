@@ -25,7 +25,7 @@ from typing import IO, Any
 from tf_xopt.converter import output, signals
 from tf_xopt.errors import XoptWarning
 
-LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _CRASH_LINES = 60
 _PR_SET_PDEATHSIG = 1
 _ERASE_LINE = "\r\x1b[K"
@@ -33,7 +33,8 @@ _ERASE_LINE = "\r\x1b[K"
 
 def supervised(work: Callable[[], int]) -> int:
     """Runs `work` in a child process, and returns its status or dies of its signal."""
-    if "tensorflow" in sys.modules or os.name != "posix":  # TensorFlow's threads would not survive a fork
+    # TensorFlow's threads would not survive a fork.
+    if "tensorflow" in sys.modules or os.name != "posix" or sys.stderr is None:
         return work()
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)
     has_ended = mmap.mmap(-1, 1)  # shared: the child sets it unless C++ code exits or aborts
@@ -64,6 +65,11 @@ def supervised(work: Callable[[], int]) -> int:
     return status if status >= 0 else 128 - status
 
 
+def _are_logs_wanted() -> bool:
+    """The level 3 asks for fatal errors alone, which are shown anyway."""
+    return os.environ.get(_LOG_LEVEL, "3") != "3"
+
+
 def _forward(number: int, child: Any) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(child.pid, number)
@@ -75,8 +81,8 @@ def _work_as_child(work: Callable[[], int], log: IO[bytes], has_ended: mmap.mmap
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOPS)
     if sys.platform == "linux":  # SIGKILL cannot be forwarded
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    if LOG_LEVEL not in os.environ:
-        os.environ[LOG_LEVEL] = "2"
+    if not _are_logs_wanted():
+        os.environ.setdefault(_LOG_LEVEL, "2")
         logging.disable(logging.ERROR)
         sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
         os.dup2(log.fileno(), 2)
@@ -102,9 +108,8 @@ def starting_tensorflow() -> Iterator[None]:
 
     What the block writes to stderr goes to `tail`, which shows it only if this process crashes.
     """
-    is_asked_for = LOG_LEVEL in os.environ
-    os.environ.setdefault(LOG_LEVEL, "3")
-    if os.name != "posix":
+    os.environ.setdefault(_LOG_LEVEL, "3")
+    if _are_logs_wanted() or os.name != "posix" or sys.stderr is None:
         yield
         return
     command = ["tail", "-n", str(_CRASH_LINES)]
@@ -116,8 +121,8 @@ def starting_tensorflow() -> Iterator[None]:
             os._exit(signals.die_of(number))
 
         stderr = os.dup(2)
-        if tail.stdin and not is_asked_for:
-            os.dup2(tail.stdin.fileno(), 2)
+        assert tail.stdin
+        os.dup2(tail.stdin.fileno(), 2)
         try:
             with signals.postponed(stop):
                 yield

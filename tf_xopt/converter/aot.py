@@ -177,7 +177,7 @@ def _compile(frozen: Frozen, folder: Path, cpp_class: str) -> str:
 
 def _run(command: list[str], scratch: str) -> tuple[int, str]:
     """Its status, and what it logged. A signal that ends this process ends that one first."""
-    environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2", "TMPDIR": scratch}
+    environment = {**os.environ, "TMPDIR": scratch}
     children: list[subprocess.Popen[bytes]] = []
 
     def kill(number: int) -> None:
@@ -190,5 +190,7 @@ def _run(command: list[str], scratch: str) -> tuple[int, str]:
         )
         if received:
             kill(received[0])
-        log = children[0].communicate()[0]
-    return children[0].returncode, log.decode(errors="replace")
+        log = children[0].communicate()[0].decode(errors="replace")
+    if sys.__stderr__:  # where this process's own TensorFlow logs
+        sys.__stderr__.write(log)
+    return children[0].returncode, log

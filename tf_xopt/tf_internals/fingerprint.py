@@ -13,6 +13,8 @@ def fingerprint_of(folder: str) -> bytes | None:
         fingerprint = fingerprint_pb2.FingerprintDef.FromString(fingerprinting.CreateFingerprintDef(folder))
     except fingerprinting.FingerprintException:
         return None
+    if not fingerprint.saved_model_checksum:  # newer versions then give nothing but the number below
+        return None
     # TensorFlow draws this number at random. One that follows from the hashes keeps a conversion repeatable.
     fingerprint.uuid = str(fingerprint.saved_model_checksum ^ fingerprint.checkpoint_hash)
     return bytes(fingerprint.SerializeToString(deterministic=True))
