@@ -17,9 +17,10 @@ setup(
         "protobuf>=5.26,<8",
         "absl-py",
         "opt_einsum>=3.3",
+        "rich>=13",
     ],
     extras_require={
-        "test": ["pytest", "pytest-xdist", "hypothesis"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "pyte", "selenium"],
         "benchmark": ["matplotlib", "pykeops", "scikit-learn", "faiss-cpu", "torch==2.13.0"],
         "lint": ["ruff", "mypy", "import-linter", "types-protobuf"],
     },

@@ -1,4 +1,4 @@
-"""Sizes in bytes and amounts of arithmetic, as people write and read them."""
+"""Sizes in bytes, times and amounts of arithmetic, as people write and read them."""
 
 import difflib
 import math
@@ -45,6 +45,13 @@ def format_size(size: float) -> str:
 def format_flops(flops: float) -> str:
     power = next((power for power in range(5, 0, -1) if flops >= 999.5 * 1000 ** (power - 1)), 0)
     return f"{flops / 1000**power:.3g} {' kMGTP'[power].strip()}flop"
+
+
+def format_seconds(seconds: float) -> str:
+    """Two digits, as it is only an estimate."""
+    seconds = float(f"{seconds:.2g}")
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:,.7g} {unit}"
 
 
 def rounded_up(size: float) -> int:

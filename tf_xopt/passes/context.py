@@ -25,6 +25,14 @@ class Note:
     message: str
     origin: Origin = field(default_factory=Origin)
     loop: Loop | None = None
+    nbytes: int = 0  # of the tensor that it is about. The report ranks its entries by this and their time
+    seconds: float = 0
+
+    @staticmethod
+    def about(node: Node | None, kind: Entry.Kind, message: str) -> Note:
+        if node is None:
+            return Note(kind, message)
+        return Note(kind, message, node.origin, nbytes=max((v.nbytes for v in node.outputs), default=0))
 
 
 @dataclass
@@ -64,10 +72,10 @@ class Context:
         return self.options.scheduler if "schedule" in self.enabled else None
 
     def rewrote(self, message: str, node: Node | None = None) -> None:
-        self.notes.append(Note(Entry.REWRITTEN, message, node.origin if node else Origin()))
+        self.notes.append(Note.about(node, Entry.REWRITTEN, message))
 
     def left_alone(self, message: str, node: Node | None = None) -> None:
-        self.notes.append(Note(Entry.LEFT_ALONE, message, node.origin if node else Origin()))
+        self.notes.append(Note.about(node, Entry.LEFT_ALONE, message))
 
     def inside(self, node: Node, subgraph: Graph) -> Context:
         return replace(self, backend=self.backend.inside(node, subgraph))

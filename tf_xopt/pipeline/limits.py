@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -18,11 +19,13 @@ from tf_xopt.pipeline.runs import Run, run_for_limit
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report.peak import Peak
 from tf_xopt.report.refusal import Excess
+from tf_xopt.report.subject import stock_seconds
 from tf_xopt.report.trade_offs import Cost, TradeOffs
 from tf_xopt.report.unknown_sizes import describe_trips, unknown_sizes
 
 _BETWEEN = 3  # the factor between the limits that are tried from the given one down to the smallest
 _FEW_TRIPS = 4
+_SLOW_TO_PLAN = 1000  # nodes, from which a plan takes about a second
 
 
 def within_limit(
@@ -52,6 +55,7 @@ def within_limit(
     plan = run.plan or Plan.as_written(run.planned, run.backend)
     peak = Peak(plan, run.input, context.scheduler)
     excess = Excess(run.input, peak, run.needed, run.backend.usable_share, limit, smallest)
+    run = replace(run, is_over_limit=True, smallest_limit=smallest)
     if is_promised:
         return run, excess.error()
     run.notes.append(("limit", Note(Entry.WARNING, excess.warning())))
@@ -114,4 +118,9 @@ def trade_offs_of(start: Run, run: Run, context: Context) -> TradeOffs | None:
             return other.cost() if other.fits(limit) else None
 
     written = Run({"input": graph}, [], context.backend)
-    return TradeOffs(written.cost(), context.limit, run.cost(), ample, cost_within)
+    whole = Run({"input": run.stages[unsplit]}, [], run.backend)
+    is_slow = sum(len(inner.nodes) for inner in graph.walk()) > _SLOW_TO_PLAN
+    stock = functools.partial(stock_seconds, graph, context.backend)
+    return TradeOffs(
+        written.cost(), context.limit, run.cost(), ample, cost_within, whole.cost, stock, is_slow
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,9 @@ from tf_xopt.passes.same_bits.verifier import verify_same_bits
 from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.pricing import seconds
 from tf_xopt.proto.report_pb2 import Entry
+from tf_xopt.report import progress
 from tf_xopt.report.trade_offs import Cost
+from tf_xopt.sizes import format_size
 
 ROLLED_BACK = "failed and was rolled back"
 NAMED = "named"  # the stage from which on the sizes that depend on data are extents
@@ -40,6 +43,9 @@ class Run:
     # passes left those sizes unknown.
     bounded_input: Graph | None = None
     bounded: Graph | None = None
+    # Once it has been judged: whether it is over the limit whatever the data, and a limit that would do.
+    is_over_limit: bool = False
+    smallest_limit: int | None = None
 
     @property
     def input(self) -> Graph:
@@ -88,6 +94,7 @@ def run_passes(start: Run, passes: Sequence[Pass], context: Context) -> Run:
         name = rewrite.name
         if run.is_cut_short or not _is_due(name, run, context):
             continue
+        progress.step(_described(rewrite, context))
         own = replace(context, notes=[], backend=run.backend)
         try:
             # Simplifying only merges computations, and shows which values are one.
@@ -126,6 +133,13 @@ def run_for_limit(start: Run, context: Context) -> Run:
             run = run_passes(start, FOR_ONE_LIMIT, context)
             notes.append((name, Note(Entry.LEFT_ALONE, "no plan with its rewrites fits the limit")))
     return replace(run, notes=run.notes + notes) if notes and run.fits(context.limit) else first
+
+
+def _described(rewrite: Pass, context: Context) -> str:
+    if not rewrite.reads_limit or context.limit == math.inf:
+        return rewrite.name
+    search = "looking for a limit that works: " if context.is_probe else ""
+    return f"{search}{rewrite.name} within {format_size(context.limit)}"
 
 
 def _is_due(name: str, run: Run, context: Context) -> bool:

@@ -9,24 +9,39 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 COLUMNS = 100
-_CUT = "..."
+_CUT, _LEAST_LETTERS = "...", 8
 # The scopes of inlined calls, and the one in which a rewritten function is spliced into its caller.
 _PLUMBING = re.compile(r"(?<![^/])(?:(?:Stateful)?PartitionedCall|xopt)(?:_\d+)?/")
-_QUOTED = re.compile(r"(?<!\w)'([^'\n]+)'(?!\w)")
-_NUMBER = re.compile(r"_\d+|(?<=[a-zA-Z])\d+(?=[_/]|$)|(?<=/)\d+(?=/)")
+_QUOTED = re.compile(r"(?<!\w)'([^'\s]+)'(?!\w)")
+_NUMBER = re.compile(r"_\d+|(?<=[a-zA-Z])\d+(?=[_/]|$)|(?<![^/])\d+(?![^/])")
 _GRADIENT = "gradient_tape/"
 
 Item = TypeVar("Item")
 
 
+def whole(name: str) -> str:
+    """Without the scopes that the user did not write."""
+    return _PLUMBING.sub("", name)
+
+
 def short(name: str, width: int = 72) -> str:
-    """The outer scopes go first, as the inner ones name the layer. A gradient stays marked as one."""
-    name = printable(_PLUMBING.sub("", name))
-    mark = _GRADIENT if name.startswith(_GRADIENT) else ""
+    """Scopes that repeat the one before go first, and then the outer ones. A gradient stays marked."""
+    name = printable(whole(name))
     if len(name) <= width:
         return name
-    tail = name[len(mark) + len(_CUT) - width :]
-    return mark + _CUT + tail[max(tail.find("/"), 0) :]
+    mark = _GRADIENT if name.startswith(_GRADIENT) else ""
+    scopes = name.removeprefix(mark).split("/")
+    name = "/".join(b for a, b in zip(["", *scopes], scopes) if not _repeats(a, b))
+    if len(mark + name) <= width:
+        return mark + name
+    end = name[min(len(mark) + len(_CUT) - width, -_LEAST_LETTERS) :]
+    return mark + _CUT + end[max(end.find("/"), 0) :]
+
+
+def _repeats(outer: str, inner: str) -> bool:
+    """As in `dropout/stateless_dropout` and `softmax_3/Softmax`."""
+    stem = re.sub("[^a-z]", "", outer.lower())
+    return len(stem) > 3 and re.sub(r"_|v\d$", "", inner.lower()).endswith(stem)
 
 
 def with_short_names(message: str, width: int = 72) -> str:
@@ -65,7 +80,7 @@ def wrapped(text: str, first: str = "", most_lines: int | None = None) -> list[s
 
 def unnumbered(name: str) -> str:
     """The same for `dense`, `dense_17` and `dense2`."""
-    return _NUMBER.sub("", _PLUMBING.sub("", name))
+    return _NUMBER.sub("", whole(name))
 
 
 def with_unnumbered_names(message: str) -> str:
@@ -74,7 +89,7 @@ def with_unnumbered_names(message: str) -> str:
 
 def pattern(names: Sequence[str]) -> str:
     """For names that are the same when unnumbered: each scope that differs among them gets a `*`."""
-    scopes = zip(*(_PLUMBING.sub("", name).split("/") for name in names))
+    scopes = zip(*(whole(name).split("/") for name in names))
     return "/".join(each[0] if len(set(each)) == 1 else f"{_NUMBER.sub('', each[0])}*" for each in scopes)
 
 
@@ -93,3 +108,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 def at(source: str) -> str:
     return f" at {tail(source, COLUMNS - 8)}" if source else ""
+
+
+def warning_of(function: str, message: str) -> str:
+    return f"tf_xopt: {head(function, COLUMNS)}: {printable(with_short_names(message))}"

@@ -2,138 +2,135 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
-from typing import TYPE_CHECKING
+import html
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
-from tf_xopt.sizes import format_size
-
-if TYPE_CHECKING:
-    from tf_xopt.report.picture import Box, Picture
+from tf_xopt.proto.report_pb2 import Entry, Report
+from tf_xopt.report import drawing, names, verdict
+from tf_xopt.report.contents import HEADINGS, STEPS, TENSORS, TRADE_OFFS, UNCHANGED, Contents, Remark
+from tf_xopt.report.picture import Picture
+from tf_xopt.report.subject import Item, Row
+from tf_xopt.sizes import format_seconds, format_size
 
 _STYLE = """
-.xopt { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff }
-.xopt { max-width: 76em; padding: 1em }
-.xopt h1 { font-size: 1.4em; overflow-wrap: anywhere } .xopt h2 { font-size: 1.1em; margin: 1.6em 0 .4em }
-.xopt td, .xopt th { padding: .15em 1.4em .15em 0; text-align: left }
-.xopt li { margin: .3em 0; overflow-wrap: anywhere } .xopt small { display: block; color: #5b6675 }
+.xopt { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; text-align: left }
+.xopt { max-width: 76em; margin: auto; padding: 1em; overflow-wrap: anywhere }
+.xopt header { border-left: 6px solid #b26a00; background: #f7f8fa; padding: .6em 1em }
+.xopt header.fits { border-color: #2e7d32 } .xopt header.over { border-color: #c62828 }
+.xopt h1 { font-size: 1.4em; margin: .2em 0 .4em } .xopt h2 { font-size: 1.1em; margin: 1.6em 0 .4em }
+.xopt p { margin: .4em 0 } .xopt small { display: block; color: #5b6675 }
+.xopt table { border-collapse: collapse }
+.xopt td, .xopt th { padding: .2em 1.2em .2em 0; text-align: left; vertical-align: top }
+.xopt header th { white-space: nowrap }
+.xopt .list { width: 100%; table-layout: fixed } .xopt .list tr { border-top: 1px solid #e6e9ee }
+.xopt .list td:nth-child(-n+2) { width: 5em; text-align: right; font-variant-numeric: tabular-nums }
+.xopt .list td:nth-child(2) { width: 3.5em }
+.xopt summary { cursor: pointer; color: #1565c0 } .xopt td summary { font-size: smaller }
 .xopt svg { font-size: 12px } .xopt svg text { fill: #1c2430 }
 .xopt .graph { overflow: auto; max-height: 44em; border: 1px solid #d5dae1 }
 .xopt rect { fill: #f3f5f8; stroke: #9aa5b4 }
 .xopt .loop rect { fill: #dcecff; stroke: #1565c0; stroke-width: 2 }
 .xopt path { fill: none; stroke: #9aa5b4 }
 """
-_BEFORE, _AFTER, _LIMIT = "#c25400", "#1565c0", "#1c2430"
-_BOX, _PITCH = (244, 54), (260, 78)
-_MOST_OPEN = 12
+_MOST_OPEN = 8
+_TONES = {Report.FITS: "fits", Report.NO_LIMIT: "fits", Report.OVER_LIMIT: "over"}
 
-
-def fragment(
-    title: str, figures: Sequence[Sequence[str]], sections: Mapping[str, Sequence[tuple[str, str]]],
-    picture: Picture, limit: int,
-) -> str:  # fmt: skip
-    """`sections` holds, under each heading, sentences with their source lines."""
-    rows = "".join(f"<tr><th>{escape(name)}<td>{escape(a)}<td>{escape(b)}" for name, a, b in figures)
-    hidden = f" {picture.hidden} smaller ops are not drawn." if picture.hidden else ""
-    graph = f"<p>Loops are blue.{hidden}<div class=graph>{_graph(picture.boxes)}</div>"
-    parts = [
-        f"<style>{_STYLE}</style><div class=xopt><h1>{escape(title)}</h1>",
-        f"<table><tr><th><th>as written<th>rewritten{rows}</table>",
-        f"<h2>Predicted live memory over the schedule</h2>{_chart(picture, limit)}",
-        f"<h2>The rewritten graph</h2>{graph}",
-        *(_section(heading, items) for heading, items in sections.items() if items),
-    ]
-    return "\n".join([*parts, "</div>"])
+_Row = TypeVar("_Row")
 
 
 def document(title: str, fragments: Iterable[str]) -> str:
     head = (
         '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
     )
-    return "\n".join([f"{head}<title>{escape(title)}</title>", *fragments, "</html>\n"])
+    return "\n".join([f"{head}<title>{_text(title)}</title>", *fragments, "</html>\n"])
 
 
-def _section(heading: str, items: Sequence[tuple[str, str]]) -> str:
-    lines = [f"<li>{escape(text)}<small>{escape(source)}</small>" for text, source in items]
-    rest = "".join(lines[_MOST_OPEN:])
-    more = (
-        f"<details><summary>{len(lines) - _MOST_OPEN} more</summary><ul>{rest}</ul></details>" if rest else ""
-    )
-    return f"<h2>{escape(heading)}</h2><ul>{''.join(lines[:_MOST_OPEN])}</ul>{more}"
+def fragment(contents: Contents, picture: Picture | None, is_whole: bool) -> str:
+    """Unless it is whole, it has only the first rows of each list, and is small enough for a notebook."""
+    lists = _Lists(is_whole)
+    points = "".join(f"<tr><td>{_text(a)}<td>{_text(b)}" for a, b in contents.trade_offs())
+    stored = sorted(contents.tensors, key=lambda row: row.items[0].is_fused)
+    sections = {
+        HEADINGS[Entry.WARNING]: lists.of(contents.remarks(Entry.WARNING), lists.remark),
+        TRADE_OFFS: points and f"<table>{points}</table>",
+        "Live memory over the schedule": picture and drawing.chart(picture, contents.report.memory_limit),
+        TENSORS: lists.of(stored, lambda row: lists.row(row, format_size)),
+        STEPS: lists.of(contents.steps, lambda row: lists.row(row, format_seconds)),
+        HEADINGS[Entry.REWRITTEN]: lists.of(contents.remarks(Entry.REWRITTEN), lists.remark) or UNCHANGED,
+        HEADINGS[Entry.LEFT_ALONE]: lists.of(contents.remarks(Entry.LEFT_ALONE), lists.remark),
+        "The rewritten graph": picture and _graph(picture),
+    }
+    parts = [f"<h2>{heading}</h2>{body}" for heading, body in sections.items() if body]
+    return "\n".join([f"<style>{_STYLE}</style><div class=xopt>", _header(contents), *parts, "</div>"])
 
 
-def _chart(picture: Picture, limit: int) -> str:
-    """On a logarithmic scale, since the two curves can be a thousand times apart."""
-    peaks = [size for size in (max(picture.before), max(picture.after), limit) if size] or [1000]
-    high, low = math.ceil(math.log10(max(peaks)) + 0.05), max(math.floor(math.log10(min(peaks))) - 2, 0)
-    left, width, height = 64, 640, 220
-
-    def y(size: float) -> float:
-        return round(12 + height * (high - max(math.log10(max(size, 1)), low)) / (high - low), 1)
-
-    def level(size: float, style: str) -> str:
-        return f'<path d="M{left} {y(size)}h{width}" style="{style}"/>'
-
-    parts = []
-    for power in range(low, high + 1):
-        label = (
-            f'<text x="{left - 6}" y="{y(10**power) + 4}" text-anchor="end">{format_size(10**power)}</text>'
-        )
-        parts += [level(10**power, "stroke:#e6e9ee"), label]
-    curves = [("as written", picture.before, _BEFORE), ("rewritten", picture.after, _AFTER)]
-    for _, live, colour in curves:
-        steps = "".join(f"V{y(size)}h{width / len(live):.2f}" for size in live)
-        parts.append(f'<path d="M{left} {y(0)}{steps}" style="stroke:{colour};stroke-width:2"/>')
-    labels = [(max(live), name, colour) for name, live, colour in curves]
-    if limit:
-        parts.append(level(limit, f"stroke:{_LIMIT};stroke-dasharray:6 4"))
-        labels.append((limit, "limit", _LIMIT))
-    at = -math.inf
-    for size, name, colour in sorted(labels, reverse=True):
-        at = max(y(size) + 4, at + 14)
-        parts.append(
-            f'<text x="{left + width + 8}" y="{at}" style="fill:{colour}">{name} {format_size(size)}</text>'
-        )
-    parts.append(f'<text x="{left}" y="{height + 32}">first op</text>')
-    parts.append(f'<text x="{left + width}" y="{height + 32}" text-anchor="end">last op</text>')
-    frame = f'viewBox="0 0 850 {height + 56}" style="max-width:850px"'
-    return f'<svg {frame} role=img aria-label="Live memory">{"".join(parts)}</svg>'
+def _header(contents: Contents) -> str:
+    report = contents.report
+    parts = [f"<h1>{_text(verdict.headline(report))}</h1>"]
+    if figures := verdict.figures(report):
+        rows = "".join(f"<tr><th>{name}<td>{_text(a)}<td>{_text(b)}" for name, a, b in figures)
+        parts.append(f"<p>Planned for {_text(verdict.target(report))}.")
+        parts.append(f"<table><tr><th><th>stock<th>rewritten{rows}</table><small>{verdict.CAVEAT}</small>")
+    if contents.advice:
+        parts.append(f"<p><b>To change:</b> {'<br>'.join(map(_text, contents.advice))}")
+    return f'<header class="{_TONES.get(report.verdict, "unsure")}">{"".join(parts)}</header>'
 
 
-def _graph(boxes: Sequence[Box]) -> str:
-    """Each box goes in the row above the first box that reads it, near its sources."""
-    rows: list[int] = []
-    for box in boxes:
-        rows.append(max((rows[i] + 1 for i in box.sources), default=0))
-    for index in reversed(range(len(boxes))):
-        rows[index] = min(
-            (rows[i] - 1 for i, box in enumerate(boxes) if index in box.sources), default=rows[index]
-        )
-    members = defaultdict(list)
-    for index, row in enumerate(rows):
-        members[row].append(index)
-    widest = max(map(len, members.values()), default=1)
-    corners: dict[int, tuple[float, float]] = {}
-    for row, indices in sorted(members.items()):
-        indices.sort(
-            key=lambda i: sum(corners[s][0] for s in boxes[i].sources) / max(len(boxes[i].sources), 1)
-        )
-        corners.update((i, (8 + column * _PITCH[0], 8 + row * _PITCH[1])) for column, i in enumerate(indices))
-    edges, shapes = [], []
-    for index, box in enumerate(boxes):
-        x, y = corners[index]
-        for x0, y0 in (corners[source] for source in box.sources):
-            edges.append(f'<path d="M{x0 + _BOX[0] / 2} {y0 + _BOX[1]}L{x + _BOX[0] / 2} {y}"/>')
-        lines = (box.title[:32], box.name if len(box.name) <= 32 else f"…{box.name[-31:]}", box.detail[:32])
-        texts = "".join(
-            f'<text x="{x + 7}" y="{y + 16 + 15 * n}" font-weight="{400 if n else 600}">{escape(line)}</text>'
-            for n, line in enumerate(lines)
-        )
-        shapes.append(
-            f'<g class="{"loop" if box.is_loop else "op"}"><title>{escape(box.name)}</title>'
-            f'<rect x="{x}" y="{y}" width="{_BOX[0]}" height="{_BOX[1]}" rx="5"/>{texts}</g>'
-        )
-    size = f'width="{widest * _PITCH[0]}" height="{(max(rows, default=0) + 1) * _PITCH[1]}"'
-    return f'<svg {size} role=img aria-label="Graph">{"".join([*edges, *shapes])}</svg>'
+def _graph(picture: Picture) -> str:
+    hidden = f" {picture.hidden:,} smaller or repeated ops are not drawn." if picture.hidden else ""
+    return f"<p>Loops are blue.{hidden}<div class=graph>{drawing.graph(picture.boxes)}</div>"
+
+
+class _Lists:
+    """Tables whose rows each have an amount, a count and a description."""
+
+    def __init__(self, is_whole: bool) -> None:
+        self._is_whole = is_whole
+
+    def of(self, rows: Sequence[_Row], write: Callable[[_Row], str]) -> str:
+        def table(part: Sequence[_Row]) -> str:
+            return f"<table class=list>{''.join(map(write, part))}</table>" if part else ""
+
+        first, rest = table(rows[:_MOST_OPEN]), rows[_MOST_OPEN:]
+        if rest and not self._is_whole:
+            return f"{first}<small>{len(rest):,} more are in to_html()</small>"
+        return first + (_closed(f"{len(rest):,} more", table(rest)) if rest else "")
+
+    def row(self, row: Row, format_amount: Callable[[float], str]) -> str:
+        def member(item: Item) -> tuple[str, str]:
+            return names.whole(item.origin.name), item.origin.locate()
+
+        first = row.items[0]
+        words = f"{first.op} '{row.name}'" + f" ({first.type})" * bool(first.type)
+        words += ", fused and never stored" * first.is_fused
+        members = row.items if self._is_whole else row.items[:1]
+        return self._line(format_amount(row.amount), len(row.items), words, list(map(member, members)))
+
+    def remark(self, remark: Remark) -> str:
+        entries = remark.entries
+        seconds, size = sum(e.seconds for e in entries), sum(e.bytes for e in entries)
+        amount = format_seconds(seconds) if seconds else format_size(size) if size else ""
+        members = [(names.with_short_names(e.message, len(e.message)), e.source) for e in entries]
+        return self._line(amount, len(entries), remark.text, members)
+
+    def _line(self, amount: str, count: int, words: str, members: Sequence[tuple[str, str]]) -> str:
+        """`members` are what the row stands for, each with its source line."""
+        each = ""
+        if count > 1 and self._is_whole:
+            items = "".join(f"<li>{_text(text)}{_source(source)}" for text, source in members)
+            each = _closed(f"all {count:,}", f"<ul>{items}</ul>")
+        times = f"{count:,} ×" if count > 1 else ""
+        return f"<tr><td>{amount}<td>{times}<td>{_text(words)}{_source(members[0][1])}{each}"
+
+
+def _closed(summary: str, body: str) -> str:
+    return f"<details><summary>{summary}</summary>{body}</details>"
+
+
+def _source(source: str) -> str:
+    return f"<small>{_text(source)}</small>" if source else ""
+
+
+def _text(text: str) -> str:
+    return html.escape(names.printable(text))

@@ -148,7 +148,7 @@ class Excess:
         whole = culprit.whole
         if whole and shapes.is_like_a_weight(whole) and whole.nbytes > self.limit:
             yield (
-                f"To fit {format_size(self.limit)}, the model must be smaller: that tensor has the shape of "
+                f"To fit {format_size(self.limit)}, the model must be smaller: {whole.type} has the shape of "
                 "a weight, and is over the limit whatever the batch"
             )
         elif of_weights >= _NOTABLE_SHARE * self._bytes:

@@ -4,180 +4,152 @@ from __future__ import annotations
 
 import copy
 import json
-import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from google.protobuf.message import Message
 
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry, TradeOff
-from tf_xopt.report import page
-from tf_xopt.sizes import format_flops, format_size
-
-if TYPE_CHECKING:
-    from tf_xopt.report.picture import Picture
+from tf_xopt.report import page, progress, text, verdict
+from tf_xopt.report.contents import Contents
+from tf_xopt.report.names import printable
+from tf_xopt.report.subject import Subject, folded
+from tf_xopt.sizes import format_size
 
 FORMAT_VERSION = 1
-_SECTIONS = {Entry.REWRITTEN: "Rewritten", Entry.LEFT_ALONE: "Left alone", Entry.WARNING: "Warnings"}
-_MOST_ENTRIES_SHOWN = 40
+MOST_BYTES = 2**63 - 1  # that a field holds
 
 
 class Report:
-    """Predicted memory and arithmetic, what was rewritten, and what was left alone and why.
+    """Whether a function fits, what it costs and what to change, then what was rewritten and what was not.
 
     `str(report)` and `to_html()` are for people, and `to_json()` is for programs. Notebooks show the page.
     """
 
-    def __init__(
-        self,
-        proto: report_pb2.Report,
-        draw: Callable[[], Picture],
-        curve: Callable[[], list[TradeOff]] = list,
-    ) -> None:
-        self._proto, self._draw, self._curve = proto, draw, curve
+    def __init__(self, proto: report_pb2.Report, subject: Subject | None, planned_limit: int = 0) -> None:
+        """`planned_limit` is the limit that the subject was planned for, if that is not the report's."""
+        self._known, self._subject, self._planned_limit = proto, subject, planned_limit
 
     @cached_property
-    def _trade_offs(self) -> Sequence[TradeOff]:
-        """Each takes a plan of its own, so they are found only for a report that is shown or saved."""
-        return self._curve()
+    def _proto(self) -> report_pb2.Report:
+        """With the estimates, which planning does not need."""
+        proto = copy.copy(self._known)
+        if subject := self._subject:
+            proto.peak_bytes_before = min(subject.stock_bytes(), MOST_BYTES)
+            proto.seconds_before = subject.stock_seconds()
+            proto.seconds_after = sum(step.amount for step in subject.steps)
+        return proto
 
     @property
     def name(self) -> str:
-        return self._proto.name
+        return self._known.name
 
     @property
     def peak_bytes_before(self) -> int:
+        """An estimate of what stock TensorFlow takes, and no bound."""
         return self._proto.peak_bytes_before
 
     @property
     def peak_bytes_after(self) -> int:
-        return self._proto.peak_bytes_after
+        """By the cautious count that guards the limit."""
+        return self._known.peak_bytes_after
 
     @property
     def compiled_peak_bytes(self) -> int | None:
         """What XLA said that the plan needs, if `check_memory` asked it."""
-        return self._proto.compiled_peak_bytes if self._proto.HasField("compiled_peak_bytes") else None
+        return self._known.compiled_peak_bytes if self._known.HasField("compiled_peak_bytes") else None
 
     @property
     def flops_before(self) -> int:
-        return int(self._proto.flops_before)
+        return int(self._known.flops_before)
 
     @property
     def flops_after(self) -> int:
-        return int(self._proto.flops_after)
+        return int(self._known.flops_after)
 
     def to_json(self) -> str:
         """The fields of protos/report.proto, with every quantity as a JSON number."""
-        trade_offs = list(map(_plain, self._trade_offs))
-        return json.dumps({**_plain(self._proto), "trade_offs": trade_offs}, indent=2)
+        with progress.showing(f"reporting on {self.name}"):
+            proto = copy.copy(self._proto)
+            if subject := self._subject:
+                proto.trade_offs.extend(self._points(is_whole=True))
+                proto.advice.extend(self._advice())
+                for origin, op, size, type, is_fused in subject.tensors:
+                    proto.largest_tensors.add(
+                        name=origin.name, op=op, type=type, bytes=min(int(size), MOST_BYTES),
+                        source=printable(origin.locate()), is_fused=is_fused,
+                    )  # fmt: skip
+                for origin, op, seconds, *_ in subject.steps:
+                    proto.steps.add(
+                        name=origin.name, op=op, seconds=seconds, source=printable(origin.locate())
+                    )
+            return json.dumps(_plain(proto), indent=2)
 
     def to_html(self) -> str:
-        """One self-contained page, with live memory over the schedule and the graph with its loops."""
-        return page.document(self.name, [self._repr_html_()])
+        """One self-contained page, with whole lists, live memory over the schedule, and the graph."""
+        return page_of(self.name, [self])
 
     def _repr_html_(self) -> str:
-        return page.fragment(
-            self._title(), self._figures(), self._sections(), self._draw(), self._proto.memory_limit
-        )
+        return self._fragment(is_whole=False)
 
     def __str__(self) -> str:
-        report = self._proto
-        lines = [
-            self._title(),
-            *(f"  {name:12} {before} -> {after}" for name, before, after in self._figures()),
-        ]
-        lines[1] += f" (limit {format_size(report.memory_limit)})" if report.HasField("memory_limit") else ""
-        for title, items in self._sections().items():
-            lines += _section(title, [_item(*item) for item in items])
-        if not any(entry.kind == Entry.REWRITTEN for entry in report.entries):
-            lines += ["", "Nothing was rewritten."]
-        return "\n".join(lines)
-
-    def _title(self) -> str:
-        back_end = "XLA" if self._proto.jit_compile else "the ordinary executor"
-        card = f" ({self._proto.card})" if self._proto.card else ""
-        return f"{self.name}, planned for {back_end} on {self._proto.device.upper()}{card}"
-
-    def _figures(self) -> list[tuple[str, str, str]]:
-        compiled = self.compiled_peak_bytes
-        after = format_size(self.peak_bytes_after)
-        after += "" if compiled is None else f", and {format_size(compiled)} by XLA's count"
-        return [
-            ("peak memory", format_size(self.peak_bytes_before), after),
-            ("arithmetic", format_flops(self.flops_before), format_flops(self.flops_after)),
-        ]
-
-    def _sections(self) -> dict[str, list[tuple[str, str]]]:
-        """Under each heading, sentences with their source lines. Loops come first, as they matter most."""
-        tensors = [
-            (f"{format_size(t.bytes)}: {t.op} {t.type}", t.source or t.name)
-            for t in self._proto.largest_tensors
-        ]
-        entries = sorted(self._proto.entries, key=lambda entry: not entry.HasField("loop"))
-        curve = [(self._trade_off(point), "") for point in self._trade_offs]
-        return {"Largest tensors as written": tensors, "Estimated time against memory": curve} | {
-            title: [(f"[{e.pass_name}] {e.message}", e.source) for e in entries if e.kind == kind]
-            for kind, title in _SECTIONS.items()
-        }
-
-    def _trade_off(self, point: TradeOff) -> str:
-        own = " (this limit)" if point.memory_limit == self._proto.memory_limit else ""
-        return (
-            f"{format_size(point.memory_limit)}{own}: {point.relative_time:.2f} times as long as written, "
-            f"with {format_flops(point.flops)} and a peak of {format_size(point.peak_bytes)}"
-        )
+        with progress.showing(f"reporting on {self.name}"):
+            return text.laid_out(self._contents(is_whole=False))
 
     __repr__ = __str__
 
+    def _fragment(self, is_whole: bool) -> str:
+        with progress.showing(f"reporting on {self.name}"):
+            picture = self._subject.picture() if self._subject else None
+            return page.fragment(self._contents(is_whole), picture, is_whole)
+
+    def _contents(self, is_whole: bool) -> Contents:
+        tensors, steps = (self._subject.tensors, self._subject.steps) if self._subject else ([], [])
+        trade_offs = self._subject and self._subject.trade_offs
+        has_gaps = bool(trade_offs and trade_offs.is_slow_to_plan and not is_whole)
+        points = self._points(is_whole)
+        return Contents(self._proto, self._advice(), points, has_gaps, folded(tensors), folded(steps))
+
+    def _advice(self) -> list[str]:
+        return verdict.advice(self._proto, self._points(is_whole=False))
+
+    def _points(self, is_whole: bool) -> list[TradeOff]:
+        trade_offs = self._subject and self._subject.trade_offs
+        points = trade_offs.curve(is_whole) if trade_offs else []
+        for point in points if self._planned_limit else ():
+            point.memory_limit = point.memory_limit * self._known.memory_limit // self._planned_limit
+        return points
+
+
+def page_of(title: str, reports: Iterable[Report]) -> str:
+    return page.document(title, [report._fragment(is_whole=True) for report in reports])
+
 
 def amended(report: Report, *entries: Entry, compiled_peak: int | None = None) -> Report:
-    proto = copy.copy(report._proto)
+    proto = copy.copy(report._known)
     proto.MergeFrom(report_pb2.Report(entries=entries, compiled_peak_bytes=compiled_peak))
-    return Report(proto, report._draw, lambda: list(report._trade_offs))
+    if proto.verdict == proto.FITS and proto.compiled_peak_bytes > proto.memory_limit:
+        proto.verdict = proto.OVER_LIMIT
+    return Report(proto, report._subject, report._planned_limit)
 
 
-def restated(report: Report, limit: int, has_threshold: bool) -> Report:
+def restated(report: Report, limit: int, has_threshold: bool, is_default: bool) -> Report:
     """The report of a plan for a lower limit and threshold than the user's, in terms of the user's."""
-    proto, lower = copy.copy(report._proto), report._proto.memory_limit
-    proto.memory_limit = limit
+    proto, lower = copy.copy(report._known), report._known.memory_limit
+    proto.memory_limit, proto.is_default_limit = limit, is_default
     del proto.entries[:]
     proto.entries.extend(
-        e for e in report._proto.entries if has_threshold or "a threshold of" not in e.message
+        e for e in report._known.entries if has_threshold or "a threshold of" not in e.message
     )
     for entry in proto.entries:
         entry.message = entry.message.replace(f"within {format_size(lower)}", f"within {format_size(limit)}")
-
-    def curve() -> list[TradeOff]:
-        points = list(map(copy.copy, report._trade_offs))
-        for point in points:
-            point.memory_limit = point.memory_limit * limit // lower
-        return points
-
-    return Report(proto, report._draw, curve)
+    return Report(proto, report._subject, lower)
 
 
 def warnings_in(report: Report) -> list[str]:
-    return [entry.message for entry in report._proto.entries if entry.kind == Entry.WARNING]
-
-
-def _section(title: str, items: Sequence[str]) -> list[str]:
-    hidden = len(items) - _MOST_ENTRIES_SHOWN
-    more = [f"  ... and {hidden} more in to_json()"] if hidden > 0 else []
-    return ["", title, *items[:_MOST_ENTRIES_SHOWN], *more] if items else []
-
-
-def _item(text: str, source: str) -> str:
-    wrapped = textwrap.fill(
-        text,
-        100,
-        initial_indent="  ",
-        subsequent_indent="    ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return f"{wrapped}\n    at {source}" if source else wrapped
+    return [entry.message for entry in report._known.entries if entry.kind == Entry.WARNING]
 
 
 def _plain(message: Message) -> dict[str, Any]:

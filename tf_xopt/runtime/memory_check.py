@@ -11,7 +11,7 @@ from tf_xopt.options import enabled_passes, overlay
 from tf_xopt.pipeline import Outcome
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
-from tf_xopt.report import Report, dump, names
+from tf_xopt.report import Report, dump, names, progress
 from tf_xopt.report.refusal import function_name, raise_the_limit, refusal, with_smallest_limit
 from tf_xopt.report.summary import amended, restated, warnings_in
 from tf_xopt.runtime.buffers import Caller, CannotAskError, compiled_peak
@@ -44,7 +44,8 @@ def optimize(
         return Checked(
             replace(outcome, report=_unasked(outcome.report, reason)) if options.check_memory else outcome
         )
-    return _Search(plan, options, int(options.memory_limit or default_limit), source, caller).run()
+    with progress.showing(f"planning {source.concrete.graph.name}"):
+        return _Search(plan, options, int(options.memory_limit or default_limit), source, caller).run()
 
 
 def for_a_file(report: Report, options: Options) -> Report:
@@ -100,16 +101,20 @@ class _Search:
         return refusal(excess, [remedy], names.wrapped(why), smallest)
 
     def _reported(self, best: Checked, first: Checked, excess: str | None) -> Checked:
-        report = amended(best.outcome.report, compiled_peak=best.needed)
+        report, options = best.outcome.report, self._options
         if best is not first:
             message = f"planned again, as XLA needed {format_size(first.needed)} for the first plan"
-            report = restated(report, self._limit, has_threshold=bool(self._options.tensor_size_threshold))
+            report = restated(
+                report, self._limit, bool(options.tensor_size_threshold), not options.memory_limit
+            )
             report = _noted(report, Entry.REWRITTEN, message)
+        report = amended(report, compiled_peak=best.needed)
         if excess:
             report = _noted(report, Entry.WARNING, excess)
         for message in warnings_in(report):
             if message not in warnings_in(first.outcome.report):
-                warnings.warn(f"tf_xopt: {report.name}: {message}", XoptWarning, stacklevel=2)
+                with progress.hidden():
+                    warnings.warn(names.warning_of(report.name, message), XoptWarning, stacklevel=2)
         if self._options.dump_to:
             dump.write(self._options.dump_to, {"checked": best.outcome.graph}, None, report)
         return replace(best, outcome=replace(best.outcome, report=report))
@@ -185,6 +190,7 @@ class _Search:
         return self._tried[limit, threshold]
 
     def _ask(self, outcome: Outcome) -> Checked:
+        progress.step("asking XLA what the plan needs")
         function, original = self._source.function(outcome), self._source.concrete
         needed = compiled_peak(outcome, function, original, self._caller, self._options.device, self._limit)
         return Checked(outcome, function, needed)

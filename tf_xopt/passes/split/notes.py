@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from tf_xopt.cost.timing import fused_values
 from tf_xopt.graph.extents import planned
-from tf_xopt.graph.ir import Node
+from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, values_of
 from tf_xopt.passes.split.prepare.draws import draw_notes
@@ -16,7 +16,7 @@ from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.rules import traits
 from tf_xopt.rules.elementwise import ONCE
-from tf_xopt.rules.regions import LOOP
+from tf_xopt.rules.regions import LOOP, Window
 from tf_xopt.rules.rule import rule_for, why_no_rule
 from tf_xopt.sizes import format_size
 
@@ -26,9 +26,8 @@ _MOST_NAMED = 4
 def describe(plan: Plan, depth: int = 0) -> Iterator[Note]:
     """`depth` counts the generated loops around the plan."""
     for value, blocker in plan.left_whole.items() if not depth else ():
-        yield Note(
-            Entry.LEFT_ALONE, f"{value.describe()} is stored whole: {why_whole(blocker)}", value.node.origin
-        )
+        message = f"{value.describe()} is stored whole: {why_whole(blocker)}"
+        yield Note(Entry.LEFT_ALONE, message, value.node.origin, nbytes=value.nbytes)
     yield from loop_notes(plan.graph)
     yield from draw_notes(plan.graph)
     yield from _checkpoints(plan, depth) if plan.has_checkpoints else ()
@@ -68,12 +67,12 @@ def _checkpoints(plan: Plan, depth: int) -> Iterator[Note]:
             f"checkpoints{f', up to {most - 1} times' if most > 2 else ''}; "
             f"the largest is {largest.describe()}"
         )
-        yield Note(Entry.REWRITTEN, message, largest.node.origin)
+        yield Note(Entry.REWRITTEN, message, largest.node.origin, nbytes=sum(v.nbytes for v in dropped))
 
 
-def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
-    """In terms of the largest recipe that the loop's own index cuts."""
-    body, (tile, left, trips) = loop.body, loop.division
+def main_cut(loop: Loop) -> tuple[Value, int, Window]:
+    """The largest recipe that the loop's own index cuts, with the axis and the window on it."""
+    body = loop.body
     results = {value for result in body.results for value in result.values}
     made = [t.result(i) for t in body.order[::-1] if not t.is_reducing for i in range(len(t.node.outputs))]
     cuts = [
@@ -84,6 +83,12 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         if window and window.index is LOOP
     ]
     *_, value, axis, window = max(cuts, key=lambda cut: (*cut[:2], cut[2].nbytes, cut[4].halo))
+    return value, axis, window
+
+
+def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
+    body, (tile, left, trips) = loop.body, loop.division
+    value, axis, window = main_cut(loop)
     stride = planned(window.scale // body.units)
     details = report_pb2.Loop(
         extent=planned(window.scale),
@@ -102,7 +107,7 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         f"to compute {_listed(details.results)}"
         f"{f'; recomputes {_listed(details.recomputed)}' if details.recomputed else ''}"
     )
-    return Note(Entry.REWRITTEN, message, value.node.origin, details)
+    return Note(Entry.REWRITTEN, message, value.node.origin, details, value.nbytes, loop.seconds)
 
 
 def _names(nodes: Iterable[Node]) -> list[str]:
