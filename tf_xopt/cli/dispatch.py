@@ -80,8 +80,10 @@ def _on_model(arguments: argparse.Namespace, options: Options) -> None:
     table = {"convert": commands.convert, "explain": commands.explain, "aot": commands.compile_ahead}
     try:
         with warnings.catch_warnings():
-            # The report has these as notes.
-            warnings.filterwarnings("ignore", category=XoptWarning, module=r"tf_xopt\.converter\.(?!verify)")
+            # The rewriter's warnings are notes in the report.
+            warnings.filterwarnings(
+                "ignore", category=XoptWarning, module=r"tf_xopt\.converter\.(?!verify|files)"
+            )
             table.get(arguments.command, commands.tune)(arguments, options)
     except OSError as error:
         raise _UserError(f"{error.filename or arguments.input}: {error.strerror or error}") from None

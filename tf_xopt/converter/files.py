@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from tf_xopt.converter.output import files_in
+from tf_xopt.errors import XoptWarning
 from tf_xopt.tf_internals import SavedModel
 from tf_xopt.tf_internals.ahead_of_time import CompileConfig
 from tf_xopt.tf_internals.fingerprint import fingerprint_of
@@ -206,9 +208,17 @@ def write(model: Model, path: Path) -> None:
     path.write_bytes(
         text_format.MessageToBytes(proto) if is_text else proto.SerializeToString(deterministic=True)
     )
-    # TensorFlow defines no fingerprint for a text graph.
-    if model.is_saved_model and not is_text and (fingerprint := fingerprint_of(str(path.parent))):
-        (path.parent / "fingerprint.pb").write_bytes(fingerprint)
+    if model.is_saved_model and not is_text:  # TensorFlow defines no fingerprint for a text graph
+        _write_fingerprint(path.parent)
+
+
+def _write_fingerprint(folder: Path) -> None:
+    if fingerprint := fingerprint_of(str(folder)):
+        (folder / "fingerprint.pb").write_bytes(fingerprint)
+    else:
+        warnings.warn(
+            "tf_xopt: TensorFlow cannot hash this model, so it has no fingerprint.pb", XoptWarning, 1
+        )
 
 
 def _copy_all_but_the_graph(model: Model, folder: Path) -> None:

@@ -23,6 +23,9 @@ _TOLERANCES = {
     tf.float64: 1e-10, tf.complex128: 1e-10,
 }  # fmt: skip
 _NOISY_PAIRS = 8
+# The noise is this much weaker than the tolerance, and a float's move is multiplied by it. That scales up the
+# original's own rounding errors too, which are all there is to an entry that is zero in exact arithmetic.
+_GAIN = 8
 # With one of these in a model, whole numbers may be meant exactly.
 _EXACTING = COMPARISONS | {"Cast", "Floor", "Ceil", "FloorMod", "FloorDiv", "Bucketize"}
 
@@ -60,7 +63,7 @@ class Output:
     def allow_for(self, noisy: np.ndarray) -> None:
         if noisy.shape == self.want.shape:
             moved = np.nan_to_num(_distance(self.want, noisy), posinf=0)
-            self.allowed = np.maximum(self.allowed, self._rounding + moved)
+            self.allowed = np.maximum(self.allowed, self._rounding + moved * (_GAIN if self.is_inexact else 1))
 
     def describe(self) -> str:
         at = np.unravel_index(np.argmax(np.where(self.wrong, self.error, -1)), self.want.shape)
@@ -86,7 +89,7 @@ def allow_for_conditioning(
         for tolerance in {output.tolerance for output in doubtful}:
             is_exacting = any(node.op in _EXACTING for output in doubtful for node in output.nodes)
             try:
-                noisy = run(sessions.Noise(seed, sign * tolerance, is_exacting))
+                noisy = run(sessions.Noise(seed, sign * tolerance / _GAIN, is_exacting))
             except tf.errors.OpError:  # an input was at the edge of its range
                 continue
             for tensor, output in outputs.items():
