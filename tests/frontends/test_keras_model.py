@@ -168,3 +168,35 @@ def test_a_mirrored_model(tmp_path):
     got = fit(lambda model: tf_xopt.optimize_model(model, memory_limit="10MB", dump_to=tmp_path))
     np.testing.assert_allclose(got, fit(lambda model: model), rtol=1e-3)
     assert list(tmp_path.iterdir())
+
+
+class Generator(keras.Model):
+    """Has the methods by which a KerasHub task generates, for where KerasHub is not installed."""
+
+    def compile(self, pick=tf.argmax, **arguments):
+        super().compile(**arguments)
+        self.pick, self.generate_function = pick, None
+
+    def generate_step(self, x, steps):
+        for _ in tf.range(steps):  # needs AutoGraph
+            x = tf.gather(X, self.pick(self(x)[:, 0] * X[:, :1], 0))
+        return x
+
+    def make_generate_function(self):
+        if self.generate_function is None:
+            compiled = tf.function(self.generate_step, jit_compile=self.jit_compile)
+            self.generate_function = self.generate_step if self.run_eagerly else compiled
+        return self.generate_function
+
+
+def test_generating_with_one_sampler_and_then_another(tmp_path):
+    def generated(prepare):
+        backbone = new_model()
+        model = prepare(Generator(backbone.inputs[0], backbone.outputs[0]))
+        for pick in (tf.argmax, tf.argmin):
+            model.compile(pick, jit_compile=False)
+            yield model.make_generate_function()(X, steps=3)
+
+    got = list(generated(lambda m: tf_xopt.optimize_model(m, memory_limit="100KB", dump_to=tmp_path)))
+    np.testing.assert_array_equal(got, list(generated(lambda model: model)))
+    assert len(split_reports(tmp_path)) == 2 and not np.array_equal(*got)

@@ -13,12 +13,11 @@ from typing import Any
 
 def line_that_made(layer: Any, files: Iterable[str]) -> str:
     """The one call of the layer's class whose literal arguments agree with it. With several, nothing."""
-    found = {
-        f"{file}:{call.lineno}"
-        for file in files
-        for call in _calls_in("".join(linecache.getlines(file))).get(type(layer).__name__, ())
-        if _could_make(call, layer)
-    }
+    kind, found = type(layer).__name__, set()
+    for file in files:
+        if kind in (source := "".join(linecache.getlines(file))):  # which saves parsing most files
+            calls = _calls_in(source).get(kind, ())
+            found |= {f"{file}:{call.lineno}" for call in calls if _could_make(call, layer)}
     return found.pop() if len(found) == 1 else ""
 
 

@@ -28,21 +28,24 @@ class ForwardOps:
         self._graphs = graphs
 
     @functools.cached_property
-    def _by_scope(self) -> Mapping[str, list[Any]]:
-        """An op that opens a scope of its own takes that scope's name."""
+    def _by_name(self) -> Mapping[str, Any]:
+        return {op.name: op for graph in self._graphs for op in graph.get_operations() if op.inputs}
+
+    @functools.cached_property
+    def _by_scope_and_gradient(self) -> Mapping[tuple[str, str | None], list[Any]]:
         found = collections.defaultdict(list)
-        for graph in self._graphs:
-            for op in graph.get_operations():
-                if op.inputs and not op.name.startswith(_TAPE_SCOPE):
-                    found[op.name].append(op)
-                    found[op.name.rpartition("/")[0]].append(op)
+        for name, op in self._by_name.items():
+            if not name.startswith(_TAPE_SCOPE):
+                gradient = _gradient_name(op)
+                found[name.rpartition("/")[0], gradient].append(op)
+                found[name, gradient].append(op)  # an op that opens a scope takes that scope's name
         return found
 
     def of(self, op: Any) -> Any | None:
         """Sums of gradients and custom gradients have no scope, and go by the latest op that they read."""
         while op is not None:
             if named := _GRAPH_SCOPE.match(op.name):
-                return next((o for o in self._by_scope.get(named[1], ()) if o.name == named[1]), None)
+                return self._by_name.get(named[1])
             if op.name.startswith(_TAPE_SCOPE):
                 return self._in_scope_of(op)
             if not backward_frames(op):
@@ -53,7 +56,7 @@ class ForwardOps:
 
     def _in_scope_of(self, op: Any) -> Any | None:
         """A tape keeps only the forward op's scope. The rest is told by the gradient function and tensors."""
-        functions = {frame.name for frame in backward_frames(op)}
+        functions = dict.fromkeys(frame.name for frame in backward_frames(op))
         read, shapes = {id(t) for t in op.inputs}, [t.shape for t in op.outputs]
 
         def likeness(forward: Any) -> tuple[int, bool]:
@@ -63,7 +66,7 @@ class ForwardOps:
         scope = op.name.removeprefix(_TAPE_SCOPE)
         while scope:
             scope = scope.rpartition("/")[0]
-            if found := [o for o in self._by_scope.get(scope, ()) if _gradient_name(o) in functions]:
+            if found := [o for f in functions for o in self._by_scope_and_gradient.get((scope, f), ())]:
                 return max(found, key=likeness)
         return None
 
