@@ -199,3 +199,22 @@ def test_a_branch_that_saves_values_of_unknown_size():
     x, y, step = normal(31, 5), normal(29, 5), with_gradients(loss)
     ours = tf_xopt.function(step, [tf.TensorSpec([None, 5])] * 2, autograph=False, tensor_size_threshold=1000)
     assert_computes(quietly(ours, x, y), step, x, y)
+
+
+def test_a_result_whose_traced_shape_is_false(jit):
+    def fn(v):
+        return tf.linalg.diag(v, k=2)
+
+    signature, v = [tf.TensorSpec([None], tf.float64)], X[:6, 0]
+    ours, stock = (wrap(fn, signature, jit_compile=jit) for wrap in (tf_xopt.function, tf.function))
+    upstream = normal(8, 8, dtype="float64")
+    assert_close(gradients(ours, v, upstream=upstream), gradients(stock, v, upstream=upstream))
+
+
+def test_a_result_whose_size_depends_on_data(jit):
+    def fn(x):
+        return tf.boolean_mask(tf.sin(kernel_product(x, Y, V)), x[:, 0] > 0)[:3]
+
+    ours = tf_xopt.function(fn, memory_limit=LIMIT, jit_compile=jit)
+    for x in (X, -X, -tf.abs(X)):
+        assert_computes(quietly(gradients, ours, x), lambda x=x: gradients(fn, x))

@@ -1,7 +1,15 @@
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
-from harness import assert_close, assert_computes, kernel_arguments, kernel_product, op_counts, run_graph_def
+from harness import (
+    assert_close,
+    assert_computes,
+    kernel_arguments,
+    kernel_product,
+    normal,
+    op_counts,
+    run_graph_def,
+)
 
 import tf_xopt
 
@@ -125,3 +133,17 @@ def test_bad_input_is_named(damage, arguments, message):
         damage(nodes(graph_def))
     with pytest.raises(ValueError, match=message):
         tf_xopt.optimize_graph_def(graph_def, **arguments)
+
+
+@pytest.mark.parametrize("shape", [[100, 28, 28], [-1, 28, 28], [78400]])
+def test_a_fixed_reshape_of_an_unknown_batch(shape):
+    def fn(x):
+        return tf.reduce_sum(tf.exp(tf.reshape(x, shape)[..., None] * tf.range(32.0) / 32), -1)
+
+    concrete, x = tf.function(fn).get_concrete_function(tf.TensorSpec([None, 784])), normal(100, 784)
+    outputs = [concrete.outputs[0].name]
+    graph_def, report = tf_xopt.optimize_graph_def(
+        concrete.graph.as_graph_def(), outputs, max_unknown_dim=300, memory_limit="4MB", jit_compile=False
+    )
+    assert report.peak_bytes_after <= 4e6 < report.peak_bytes_before
+    assert_computes(run_graph_def(graph_def, {concrete.inputs[0].name: x}, outputs)[0], fn, x)

@@ -105,7 +105,9 @@ def test_failures_name_the_cause_and_lose_nothing(save, xopt, tmp_path):
     source, out = save(), tmp_path / "out"
     xopt("convert", source, out)
     before = contents(out)
-    assert re.search(r"unknown: .*'x'.*--max_unknown_dim", xopt("convert", source, out, FLAGS[0], fails=True))
+    assert re.search(
+        r"(?s)unknown.*'x'.*--max_unknown_dim", xopt("convert", source, out, FLAGS[0], fails=True)
+    )
     assert "did you mean 'x'" in xopt("convert", source, out, "--input_shape=xx:1x3", fails=True)
     assert "lie within the input" in xopt("convert", source, source / "inner", fails=True)
     assert "is not a SavedModel" in xopt("convert", source, out / "variables", fails=True)

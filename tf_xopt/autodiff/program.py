@@ -11,15 +11,16 @@ import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
 from tf_xopt import pipeline, tf_internals
 from tf_xopt.autodiff import residuals, vectorized
-from tf_xopt.autodiff.residuals import NO_DERIVATIVE, Key
+from tf_xopt.autodiff.residuals import NO_DERIVATIVE, Backward, Key
 from tf_xopt.autodiff.traces import Traced, Watched
 from tf_xopt.errors import MemoryLimitError, XoptWarning
+from tf_xopt.graph import steering
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph
 from tf_xopt.proto.options_pb2 import Options
@@ -32,6 +33,8 @@ from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes, vectorizing
 from tf_xopt.tuning.tuner import tuner_for
 
 Saved = Mapping[Key, Tensor]
+_T = TypeVar("_T")
+_TAKEN_OUT = "this graph was rewritten for running, and has no gradient. Save the tf_xopt.function itself"
 _STOCK = "_xopt_has_stock_gradient"
 
 
@@ -50,18 +53,36 @@ class Program:
         options: Options,
         caller: Caller,
         reads: Sequence[Key] = (),
+        import_again: Callable[[], Graph] | None = None,
     ) -> None:
         self._traced, self._source, self._order = traced, traced.source, traced.order
-        self._arguments, self._graph, self._options, self._caller = arguments, graph, options, caller
-        self.reads = tuple(reads)
-        self._checked = self._optimize(graph)
-        self.outcome = self._checked.outcome
-        self._draws = not self.outcome.is_compiled and draws_in(self.outcome.graph)
-        self._derivative = self._once(self._derive)
-        self._saving = self._once(self._plan_saving)
+        self._arguments, self._options, self._caller = arguments, options, caller
+        self._name, self.reads = graph.name, tuple(reads)
+        self._import_again = import_again or functools.partial(self._source.graph, arguments)
+        self._imported: Graph | None = graph
+        self._plan = self._once(self._plan_saving)
         self._function = self._once(self._export)
+        self._derivatives: dict[Watched, Program | None] = {}
+        outcome = self.outcome
+        self._is_compiled, self._is_worth_running = outcome.is_compiled, outcome.is_worth_running
+        self._draws = not outcome.is_compiled and draws_in(outcome.graph)
 
-    def _once(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def forget_graphs(self) -> None:
+        """Keeps only what a call needs. The rest is worked out again if it is asked for."""
+        self._imported, self._plan = None, self._once(self._plan_saving)
+        for derivative in filter(None, list(self._derivatives.values())):
+            derivative.forget_graphs()
+
+    @property
+    def _graph(self) -> Graph:
+        graph = self._imported = self._imported or self._import_again()
+        return graph
+
+    @property
+    def outcome(self) -> pipeline.Outcome:
+        return self._plan(()).outcome
+
+    def _once(self, method: Callable[..., _T]) -> Callable[..., _T]:
         """Remembers its results. Threads that ask together wait for one answer."""
         remembering = functools.cache(method)
 
@@ -75,7 +96,7 @@ class Program:
     @functools.cached_property
     def twin(self) -> Concrete:
         """The rewritten function, with the original's structured signature and captures."""
-        return self._source.function(self.outcome, is_twin=True)
+        return self._source.function(self._guarded(self.outcome), is_twin=True)
 
     def __call__(
         self, inputs: list[Tensor], saved: Saved, generators: Generators | None = None
@@ -123,18 +144,24 @@ class Program:
     def derivative(self, watched: Watched) -> Program:
         """The plan of the trace's gradient for these shapes."""
         if (derivative := self._derivative(watched)) is None:
-            raise NotImplementedError(f"tf_xopt: {self._graph.name}: {NO_DERIVATIVE}")
+            raise NotImplementedError(f"tf_xopt: {self._name}: {NO_DERIVATIVE}")
         return derivative
 
     def _export(self, keys: tuple[Key, ...], generators: Generators | None) -> Concrete:
         """The function to run. It gives the saved values `keys` after its own results."""
-        checked = self._saving(keys) if keys else self._checked
+        checked = self._plan(keys)
         if generators:
             bound = generators.bind(checked.outcome.graph)
             return self._source.function(replace(checked.outcome, graph=bound))
         if checked.function or keys or self._order or checked.outcome.is_worth_running:
-            return checked.function or self._source.function(checked.outcome)
+            return checked.function or self._source.function(self._guarded(checked.outcome))
         return self._source.concrete
+
+    def _guarded(self, outcome: pipeline.Outcome) -> pipeline.Outcome:
+        """For whoever gets hold of the rewritten graph alone, which has lost what steered the gradient."""
+        if not steering.is_steered(self._graph):
+            return outcome
+        return replace(outcome, graph=steering.without_gradient(outcome.graph, _TAKEN_OUT))
 
     def _call_in_graph(self, inputs: list[Tensor], saved: Saved, is_saving: bool = False) -> list[Tensor]:
         """The enclosing graph may be differentiated later, so the call saves values only once it is.
@@ -145,7 +172,7 @@ class Program:
         if not outputs:
             return outputs
         call, count = outputs[0].op, len(inputs)
-        home = devices.home_of(inputs) if self.outcome.is_compiled else None
+        home = devices.home_of(inputs) if self._is_compiled else None
         scope = home.name if home else placement.requested_device()
         handles = tf_internals.eager_handles(inputs)
 
@@ -198,24 +225,34 @@ class Program:
             return True
         if generators and (self._draws or derivative._draws):  # TensorFlow's kernels have their own
             return False
-        return not self.outcome.is_worth_running and not derivative.outcome.is_worth_running
-
-    def _optimize(self, graph: Graph) -> Checked:
-        return planned(graph, self._options, self._source, self._caller)
+        return not self._is_worth_running and not derivative._is_worth_running
 
     def _plan_saving(self, keys: tuple[Key, ...]) -> Checked:
-        return self._optimize(residuals.saving(self._graph, keys))
+        graph = residuals.saving(self._graph, keys) if keys else self._graph
+        return planned(graph, self._options, self._source, self._caller)
+
+    def _derivative(self, watched: Watched) -> Program | None:
+        if watched not in self._derivatives:
+            with self._traced.lock:
+                if watched not in self._derivatives:
+                    self._derivatives[watched] = self._derive(watched)
+        return self._derivatives[watched]
 
     def _derive(self, watched: Watched) -> Program | None:
         gradient = self._traced.gradient(watched)
         arguments = gradient.arguments(self._arguments, self._graph)
-        joint = gradient.source.graph(arguments)
         available = self.reads if self._order else residuals.offered(self._graph)
-        backward = residuals.backward_part(joint, gradient.order, available, len(self._arguments))
-        if backward is None:
-            self._warn_of_stock_gradient(joint)
+        if (backward := gradient.backward(arguments, available)) is None:
+            self._warn_of_stock_gradient(gradient.source.graph(arguments))
             return None
-        return Program(gradient, arguments, backward.graph, self._options, self._caller, backward.reads)
+
+        def import_again() -> Graph:
+            return cast(Backward, gradient.backward(arguments, available)).graph
+
+        options = backward.options(self._options)
+        return Program(
+            gradient, arguments, backward.graph, options, self._caller, backward.reads, import_again
+        )
 
     def _warn_of_stock_gradient(self, joint: Graph) -> None:
         unchanged = Options()
@@ -224,10 +261,10 @@ class Program:
         unchanged.ClearField("memory_limit")
         peak = pipeline.optimize(joint, unchanged).report.peak_bytes_before
         if 0 < self._options.memory_limit < peak:
-            raise MemoryLimitError(f"{self._graph.name}: {NO_DERIVATIVE}. Put the tape inside the function")
-        if self.outcome.is_worth_running:
+            raise MemoryLimitError(f"{self._name}: {NO_DERIVATIVE}. Put the tape inside the function")
+        if self._is_worth_running:
             warnings.warn(
-                f"tf_xopt: {self._graph.name} runs as written under a tape: {NO_DERIVATIVE}", XoptWarning, 2
+                f"tf_xopt: {self._name} runs as written under a tape: {NO_DERIVATIVE}", XoptWarning, 2
             )
 
 

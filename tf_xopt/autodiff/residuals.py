@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.ir import PARAMETER, SIZED_BY_DATA, Graph, Node, Value, behind_identities, post_order
 from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.options import overlay
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.marking import meeting_candidates
 from tf_xopt.passes.simplify.control_flow import hoist_reads
+from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.rules.continuity import compared_operands
 
 # The name scope around the call of the function that is being differentiated.
 FORWARD = "xopt_forward"
-# An op's name within the user's function, the result's position, and which variable it reads.
-Key = tuple[str, int, int]
 NO_DERIVATIVE = "its gradient cannot be rewritten, as it passes through a loop or branch with side effects"
+
+
+class Key(NamedTuple):
+    """Names a result of a stateful op."""
+
+    op: str  # its name within the user's function
+    result: int
+    variable: int  # the position of the parameter whose value it is, or -1
 
 
 def offered(graph: Graph) -> list[Key]:
@@ -46,7 +55,7 @@ def _stateful_results(graph: Graph) -> dict[Key, Value]:
 def _key(graph: Graph, value: Value, name: str) -> Key:
     # The reads that were moved out of one loop all have its name.
     handle = behind_identities(value.node.inputs[0]) if value.op == "ReadVariableOp" else None
-    return name, value.index, graph.parameters.index(handle) if handle and handle.op == PARAMETER else -1
+    return Key(name, value.index, graph.parameters.index(handle) if handle and handle.op == PARAMETER else -1)
 
 
 @dataclass
@@ -54,12 +63,19 @@ class Backward:
     graph: Graph
     reads: list[Key]  # its last parameters
 
+    def options(self, forward: Options) -> Options:
+        """XLA pads a selection to its bound, and then refuses a gradient of it that has its true size."""
+        is_sized = not any(
+            SIZED_BY_DATA in x.node.attrs and self.graph.consumers[x] for x in self.graph.parameters
+        )
+        return forward if is_sized else overlay(forward, Options(jit_compile=False))
+
 
 def backward_part(joint: Graph, order: int, available: Collection[Key], input_count: int) -> Backward | None:
     """Takes the forward pass's stateful ops out of a graph of it and its gradient.
 
-    The forward function has `input_count` parameters, which come first. Returns None if the gradient needs something from them that is not available, or must not be
-    computed apart from them.
+    The forward function has `input_count` parameters, which come first. Returns None if the gradient needs
+    something from those ops that is not available, or must not be computed apart from them.
     """
     joint = hoist_reads(joint)
 
@@ -104,7 +120,7 @@ def backward_part(joint: Graph, order: int, available: Collection[Key], input_co
         else:
             rewriter.replace(node, rewriter.copy(node, [rewriter.values[value] for value in node.inputs]))
     for parameter in rewriter.parameters[input_count:]:
-        if not parameter.is_static:
+        if parameter.dtype.is_plain and not parameter.is_static:
             parameter.node.attrs = {SIZED_BY_DATA: True}
     return Backward(rewriter.result(), reads)
 

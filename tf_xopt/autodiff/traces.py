@@ -6,18 +6,20 @@ together with its forward pass, whose values it computes again.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_xopt import tf_internals
 from tf_xopt.autodiff import residuals
+from tf_xopt.autodiff.residuals import Backward, Key
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph
 from tf_xopt.runtime.source import Source
-from tf_xopt.tf_internals import Concrete, Tensor
+from tf_xopt.tf_internals import Concrete, Tensor, tapes
 
 Watched = tuple[bool, ...]  # for each input, whether its gradient is wanted
 # Calls another traced function on flat tensors, planned with the same options.
@@ -70,17 +72,25 @@ class Gradient(Traced):
 
         like = [(tf.TensorSpec(tensor.shape, tensor.dtype), tensor) for tensor in parameters]
         like += [(_any_size_of(results[i]), None) for i in self.flowing]
-        traced = tf_internals.build_function(f"{concrete.graph.name}_gradient", like, body, is_compiled)
+        with tapes.for_xla(concrete) if is_compiled else contextlib.nullcontext():
+            traced = tf_internals.build_function(f"{concrete.graph.name}_gradient", like, body, is_compiled)
         source = Source(traced, is_compiled, forward._unknown_dim)
         super().__init__(source, forward._unknown_dim, forward.call_planned)
         self.order, self.lock = forward.order + 1, forward.lock
         self.captured = {**forward.captured, **self.captured}
+        self.connected = [i for i, gradient in enumerate(self._structure) if gradient is not None]
 
     def arguments(self, forward: Sequence[Argument], graph: Graph) -> list[Argument]:
         """What is known of the parameters, where the forward function is this graph of these arguments."""
         parameters = self.source.concrete.graph.inputs
         captures = self.source.arguments(parameters, {})[len(forward) + len(self.flowing) :]
         return [*forward, *(Argument(graph.outputs[i].type) for i in self.flowing), *captures]
+
+    def backward(self, arguments: Sequence[Argument], available: Collection[Key]) -> Backward | None:
+        """The graph to plan, which reads some of these saved values. None if they are not enough."""
+        return residuals.backward_part(
+            self.source.graph(arguments), self.order, available, len(self._structure)
+        )
 
     def operands(
         self, inputs: Sequence[Tensor], outputs: Sequence[Any], upstream: Sequence[Any]

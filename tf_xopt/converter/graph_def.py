@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from tf_xopt import pipeline
-from tf_xopt.graph import registry
+from tf_xopt.autodiff.stored import Plan
+from tf_xopt.errors import MemoryLimitError
+from tf_xopt.graph import registry, steering
 from tf_xopt.graph.attributes import decode
 from tf_xopt.graph.exporter import export
 from tf_xopt.graph.importer import Importer, node_name
-from tf_xopt.graph.ir import CycleError, post_order
+from tf_xopt.graph.ir import CycleError, Graph, post_order
 from tf_xopt.options import from_keywords, nearest, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
@@ -21,6 +25,7 @@ from tf_xopt.runtime import memory_check
 from tf_xopt.tuning.tuner import tuner_for
 
 Shapes = Mapping[str, Sequence[int | None]]
+_LOST = "this graph lost its custom gradients when it was split. Convert a SavedModel to keep them"
 _MOST_NODES = 1_000_000
 _FRAME_OPS = frozenset(
     f"{prefix}{op}" for prefix in ("", "Ref") for op in ("Switch", "Merge", "Enter", "Exit", "NextIteration")
@@ -60,9 +65,12 @@ def convert(
     graph = Importer(pinned.library, unknown_dim=options.max_unknown_dim).whole_graph(
         "graph", pinned.node, wanted
     )
-    outcome = pipeline.optimize(
-        graph, options, is_stored=True, is_function=False, tuner=tuner_for(options, graph)
-    )
+
+    def plan(graph: Graph, options: Options) -> pipeline.Outcome:
+        tuner = tuner_for(options, graph)
+        return pipeline.optimize(graph, options, is_stored=True, is_function=False, tuner=tuner)
+
+    outcome = planned(graph, plan, options)
     report = memory_check.for_a_file(outcome.report, options)
     if outcome.graph is graph:
         return pinned, report
@@ -71,6 +79,17 @@ def convert(
     ).graph_def
     result.versions.CopyFrom(pinned.versions)
     return result, report
+
+
+def planned(graph: Graph, plan: Plan, options: Options) -> pipeline.Outcome:
+    """Custom gradients stay, unless the graph has to be split, which they are in the way of."""
+    if not steering.has_custom_gradients(graph):
+        return plan(graph, options)
+    outcome = plan(steering.unsteered(graph), options)
+    if not steering.has_generated_loops(outcome.graph):
+        with contextlib.suppress(MemoryLimitError):
+            return plan(graph, options)
+    return replace(outcome, graph=steering.without_gradient(outcome.graph, _LOST))
 
 
 def why_not_rewritten(nodes: Sequence[Any], as_function: bool = False) -> str | None:

@@ -7,13 +7,16 @@ in two functions, and a caller could tell.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tf_xopt import pipeline
+from tf_xopt.autodiff.stored import Stored, plan_stored
 from tf_xopt.converter import graph_def as graph_defs
+from tf_xopt.converter.functions import Library, as_callee
 from tf_xopt.graph import attributes
 from tf_xopt.graph.exporter import call_node
 from tf_xopt.graph.importer import Argument, Importer, node_name
@@ -21,9 +24,12 @@ from tf_xopt.graph.ir import CALL_OPS, MUST_COMPILE, Graph, Node
 from tf_xopt.graph.types import DType, TensorType, refined
 from tf_xopt.options import nearest, overlay
 from tf_xopt.proto.options_pb2 import Options
+from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import Report
+from tf_xopt.report.summary import amended
 from tf_xopt.rules.state import has_sequence, is_repeatable
 from tf_xopt.runtime import memory_check
+from tf_xopt.sizes import format_size
 from tf_xopt.tuning.tuner import tuner_for
 
 _SOURCES = (
@@ -96,6 +102,7 @@ class _Converter:
                 info.tensor_shape.CopyFrom(self._nodes[node_name(info.name)].attr["shape"].shape)
         self._importer = Importer(self._graph_def.library, unknown_dim=options.max_unknown_dim)
         self._functions = {function.signature.name: function for function in self._graph_def.library.function}
+        self._library = Library(meta_graph)
         self._done: set[str] = set()
 
     def is_call(self, name: str) -> bool:
@@ -124,20 +131,22 @@ class _Converter:
             known._replace(shape=refined(known.shape, type.shape)) if known else type
             for type, known in zip(declared, map(self._type_of, operands))
         ]
-        report = self._function(key, name, types, pins)
-        saved = self._meta_graph.object_graph_def.concrete_functions
-        for inner in self._functions[name].node_def if not any(pins) else ():
+        function, saved = self._functions[name], self._meta_graph.object_graph_def.concrete_functions
+        parameters = [arg.name for arg in function.signature.input_arg]
+        given = dict(zip(parameters, types))
+        for inner in function.node_def if not any(pins) else ():
             callee = inner.attr["f"].func.name if inner.op in CALL_OPS else ""
-            given = dict(zip((arg.name for arg in self._functions[name].signature.input_arg), types))
             if callee in saved and callee not in self._done and given.keys() >= set(inner.input):
-                own = _declared_types(self._functions[callee])
+                own, passed = _declared_types(self._functions[callee]), [given[x] for x in inner.input]
                 # The object's function may take more shapes than its signature does.
-                known = [given[x] if type.dtype == "resource" else type for x, type in zip(inner.input, own)]
-                if all(
-                    a.is_static or not b.is_static for a, b in zip(known, map(given.__getitem__, inner.input))
-                ):
-                    self._function(key, callee, known, [False] * len(known))
-        return [report]
+                known = [x if type.dtype == "resource" else type for x, type in zip(passed, own)]
+                if all(a.is_static or not b.is_static for a, b in zip(known, passed)):
+                    report = self._function(key, callee, known, [False] * len(known))
+                    is_all = all(n is inner or n.op in ("Identity", "NoOp") for n in function.node_def)
+                    if is_all and list(map(str, known)) == list(map(str, passed)):
+                        self._done.add(name)
+                        return [report]
+        return [self._function(key, name, types, pins)]
 
     def _function(self, key: str, name: str, types: list[TensorType], pins: list[bool]) -> Report:
         self._done.add(name)
@@ -147,29 +156,15 @@ class _Converter:
             options = overlay(options, Options(jit_compile=True))
         if not self._importer.is_readable(name):
             return pipeline.unchanged(key, f"{name!r} has an op that is not registered", options)
-        graph = self._importer.library_function(name, types, options.jit_compile)
-        rewritten, report = self._optimize(replace(graph, name=key, attrs={}), options)
-        if rewritten is None:
+        graph = replace(self._importer.library_function(name, types, options.jit_compile), name=key, attrs={})
+        arguments = [Argument(value.type) for value in graph.parameters]
+        trace = functools.partial(self._library.traced, name, options.jit_compile, options.max_unknown_dim)
+        stored = plan_stored(graph, arguments, trace, _plan, options)
+        report = memory_check.for_a_file(stored.forward.report, options)
+        if not stored.is_worth_storing and not _must_be_compiled(stored.forward, options):
             return report
-        library = self._meta_graph.graph_def.library
-        function = next(f for f in library.function if f.signature.name == name)
-        for field in ("node_def", "ret", "control_ret"):
-            function.ClearField(field)
-        operands = [arg.name for arg in function.signature.input_arg]
-        for index in (index for index, is_pinned in enumerate(pins) if is_pinned):
-            check = function.node_def.add(
-                name=f"xopt_shape_{index}", op="EnsureShape", input=[operands[index]]
-            )
-            attributes.encode(types[index].dtype, check.attr["T"])
-            attributes.encode(attributes.ShapeAttr.of(types[index].shape), check.attr["shape"])
-            operands[index] = f"{check.name}:output:0"
-        function.node_def.append(call_node("xopt", rewritten, operands, library))
-        function.ret.update(
-            (arg.name, f"xopt:output:{i}") for i, arg in enumerate(function.signature.output_arg)
-        )
-        function.signature.control_output[:], function.control_ret["xopt"] = ["xopt"], "xopt"
-        function.signature.is_stateful = True
-        return report
+        self._library.replace(name, stored, types, pins)
+        return amended(report, *_gradient_entries(stored))
 
     def cone(
         self, key: str, outputs: Sequence[str], beside: Sequence[str] = (), elsewhere: Sequence[str] = ()
@@ -189,15 +184,15 @@ class _Converter:
         if shared := self._shared_state(graph, beside, elsewhere):
             reason = f"{shared.op} {shared.origin.name!r} has state that another signature shares"
             return pipeline.unchanged(key, reason, self._options)
-        rewritten, report = self._optimize(graph, self._options)
-        if rewritten is not None:
+        outcome = graph_defs.planned(graph, _plan, self._options)
+        if outcome.is_worth_running or _must_be_compiled(outcome, self._options):
             graph_def = self._meta_graph.graph_def
             call = f"{node_name(computed[0])}/xopt"
             _take_over(
                 graph_def, {name: (f"{call}:{i}", graph.outputs[i].dtype) for i, name in enumerate(computed)}
             )
-            graph_def.node.append(call_node(call, rewritten, list(sources), graph_def.library))
-        return report
+            graph_def.node.append(call_node(call, as_callee(outcome), list(sources), graph_def.library))
+        return memory_check.for_a_file(outcome.report, self._options)
 
     def _shared_state(self, graph: Graph, beside: Sequence[str], elsewhere: Sequence[str]) -> Node | None:
         """An op that would run twice in one run, or start its sequence again, if two cones had a copy."""
@@ -213,15 +208,6 @@ class _Converter:
 
         acting = [node for node in graph.nodes if not is_repeatable(node)]
         return next(iter(among(beside, acting) + among(elsewhere, list(filter(is_seeded, acting)))), None)
-
-    def _optimize(self, graph: Graph, options: Options) -> tuple[Graph | None, Report]:
-        outcome = pipeline.optimize(graph, options, is_stored=True, tuner=tuner_for(options, graph))
-        report = memory_check.for_a_file(outcome.report, options)
-        # A limit that was checked for XLA holds only if XLA runs the function.
-        if not outcome.is_worth_running and not (options.memory_limit and outcome.is_compiled):
-            return None, report
-        attrs = {MUST_COMPILE: True, "_noinline": True} if outcome.is_compiled else {}
-        return replace(outcome.graph, attrs=attrs), report
 
     def _is_source(self, name: str) -> bool:
         return name in self._fed or self._nodes[name].op in _SOURCES
@@ -249,6 +235,24 @@ class _Converter:
         shape = node.attr["shape"].shape if "shape" in node.attr else next(iter(recorded), None)
         type = TensorType(dtype, None if shape is None else attributes.decode_shape(shape))
         return TensorType(DType("resource"), (), type) if node.op == "VarHandleOp" else type
+
+
+def _plan(graph: Graph, options: Options) -> pipeline.Outcome:
+    return pipeline.optimize(graph, options, is_stored=True, tuner=tuner_for(options, graph))
+
+
+def _must_be_compiled(outcome: pipeline.Outcome, options: Options) -> bool:
+    """A limit that was checked for XLA holds only if XLA runs the function."""
+    return bool(options.memory_limit) and outcome.is_compiled
+
+
+def _gradient_entries(stored: Stored) -> list[Entry]:
+    if stored.backward:
+        peak = format_size(stored.backward.outcome.report.peak_bytes_after)
+        message = f"stored a rewritten gradient, with a peak of {peak}"
+        return [Entry(kind=Entry.REWRITTEN, pass_name="gradient", message=message)]
+    message = f"no rewritten gradient is stored: {stored.obstacle}"
+    return [Entry(kind=Entry.LEFT_ALONE, pass_name="gradient", message=message)] if stored.obstacle else []
 
 
 def _by_tensor(meta_graph: Any, shapes: graph_defs.Shapes) -> graph_defs.Shapes:

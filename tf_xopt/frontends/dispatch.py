@@ -19,6 +19,8 @@ from tf_xopt.autodiff.traces import Traced
 from tf_xopt.errors import XoptWarning
 from tf_xopt.frontends import run_time
 from tf_xopt.frontends.buckets import Buckets
+from tf_xopt.frontends.plans import Plans
+from tf_xopt.frontends.saving import SavedForm
 from tf_xopt.frontends.shape_arguments import could_decide, shape_arguments
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph, without_collection
@@ -29,7 +31,6 @@ from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
 from tf_xopt.runtime import devices
 from tf_xopt.runtime.buffers import Caller
-from tf_xopt.runtime.devices import Device
 from tf_xopt.runtime.generators import Generators
 from tf_xopt.runtime.source import Source, UnreadableError, runnable, type_of
 from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
@@ -81,7 +82,8 @@ class Dispatcher:
         self._unsized = [i for i, t in enumerate(placeholders) if _is_unsized(t)]
         self._deciding: list[int] | None = None
         self._imported: Graph | None = None  # the graph for any inputs, until it is planned
-        self._programs: dict[Hashable, Program] = {}
+        self._plans = Plans()
+        self._saved_forms: dict[Hashable, SavedForm] = {}
         self._generators: dict[Hashable, Generators] = {}
         self._lock = threading.RLock()
 
@@ -157,13 +159,19 @@ class Dispatcher:
         # Sizes that the enclosing function's own arguments do not settle only show when it runs.
         can_wait = bool(graphs) and not is_compiled and not tf_internals.is_saving()
         if self._options.max_unknown_dim and not is_inlined:
-            return self.program(inputs)(inputs, {})
+            return self._add_call(inputs)
         if outer and trace and (is_inlined or not can_wait):
             limits = (trace.inherited_limit, self._options.memory_limit)
             trace.inherited_limit = min(filter(None, limits), default=0)
             return tf_internals.call_stock_flat(self._concrete, inputs)
         if can_wait and not (is_sized and self._knows_deciding_values(inputs)):
             return run_time.call(self._traced, self.program, inputs)
+        return self._add_call(inputs)
+
+    def _add_call(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Where a tape is watching, the gradient that is wanted becomes part of the saved graph."""
+        if tf_internals.is_saving() and not tapes.tape_order(inputs):
+            return self.saved_form(inputs)(inputs)
         return self.program(inputs)(inputs, {})
 
     def _knows_deciding_values(self, inputs: Sequence[Tensor]) -> bool:
@@ -185,22 +193,37 @@ class Dispatcher:
 
     def program(self, inputs: Sequence[Tensor]) -> Program:
         """The plan for these flat arguments and captures, on the device that a call would now run on."""
-        contents, device = self._contents(inputs), devices.current()
+        key = self._key(inputs)
+        if program := self._plans.get(key):
+            return program
+        with self._lock, without_collection():
+            if not (program := self._plans.get(key)):
+                program = self._plans.add(key, Program(self._traced, *self._task(inputs)))
+                if program.outcome.is_worth_running:
+                    has_rewritten.set()
+            return program
+
+    def saved_form(self, inputs: Sequence[Tensor]) -> SavedForm:
+        key = self._key(inputs), tf_internals.saves_custom_gradients()
+        with self._lock, without_collection():
+            if key not in self._saved_forms:
+                self._saved_forms[key] = SavedForm(self._traced, *self._task(inputs))
+            return self._saved_forms[key]
+
+    def _key(self, inputs: Sequence[Tensor]) -> Hashable:
         buckets = self._buckets.sizes(inputs) if self._buckets else {}
         shapes = [
-            (buckets[i], *inputs[i].shape[1:]) if i in buckets else inputs[i].shape for i in self._unsized
+            (buckets[i], *inputs[i].shape[1:]) if i in buckets else _dims(inputs[i]) for i in self._unsized
         ]
-        key = (device.target, *shapes, *[(i, v.tobytes()) for i, v in contents.items()])
-        program = self._programs.get(key)
-        if program is None:
-            with self._lock, without_collection():
-                program = self._programs[key] = self._programs.get(key) or self._plan(
-                    inputs, contents, device
-                )
-        return program
+        return (
+            devices.current().target,
+            *shapes,
+            *[(i, v.tobytes()) for i, v in self._contents(inputs).items()],
+        )
 
-    def _plan(self, inputs: Sequence[Tensor], contents: dict[int, np.ndarray], device: Device) -> Program:
-        arguments = self._arguments(inputs, contents)
+    def _task(self, inputs: Sequence[Tensor]) -> tuple[list[Argument], Graph, Options, Caller]:
+        """What is to be planned, and for whom."""
+        arguments, device = self._arguments(inputs, self._contents(inputs)), devices.current()
         graph, self._imported = self._imported or self._source.graph(arguments), None
         captures = self._concrete.captured_inputs  # which are there even if the inputs are placeholders
         inputs = [*inputs[: len(inputs) - len(captures)], *captures]
@@ -209,11 +232,7 @@ class Dispatcher:
         elif (home := devices.home_of(inputs)) and not partition.is_needed(graph):
             device = home  # XLA can run it nowhere else
         options = overlay(self._options, Options(device=device.planned_for(self._options.device)))
-        caller = Caller(device, [argument.type for argument in arguments], inputs)
-        program = Program(self._traced, arguments, graph, options, caller)
-        if program.outcome.is_worth_running:
-            has_rewritten.set()
-        return program
+        return arguments, graph, options, Caller(device, [argument.type for argument in arguments], inputs)
 
     def shown(self, inputs: Sequence[Tensor]) -> Concrete:
         """A concrete function with the rewritten graph for these inputs, whose calls come here."""
@@ -224,6 +243,16 @@ class Dispatcher:
         twin = self.program(inputs).twin
         tf_internals.replace_call(twin, self)
         return twin
+
+    def saved(self) -> Concrete:
+        """Like `shown`, for `tf.saved_model.save`."""
+        try:
+            if not self._is_off and (form := self.saved_form(self._concrete.graph.inputs)).is_rewritten:
+                tf_internals.replace_call(form.twin, self)
+                return form.twin
+        except UnreadableError as error:
+            self._give_up(error)
+        return self._concrete
 
     def compilable(self, inputs: Sequence[Tensor]) -> Concrete:
         """Like `shown`, less the checks that run outside XLA."""
@@ -244,6 +273,11 @@ class Dispatcher:
 
 def _call_planned(options: Options, concrete: Concrete, inputs: list[Tensor]) -> list[Tensor]:
     return tf.nest.flatten(Dispatcher(concrete, Trace(options))(inputs, []))
+
+
+def _dims(tensor: Tensor) -> tuple[int | None, ...] | None:
+    """A `TensorShape` is hashed and compared in Python, during which another thread could change a table."""
+    return None if tensor.shape.rank is None else tuple(tensor.shape)
 
 
 def _is_unsized(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_xopt import tf_internals
 from tf_xopt.frontends import dispatch
 from tf_xopt.frontends.dispatch import Dispatcher
+from tf_xopt.frontends.refusals import raising_refusals
 from tf_xopt.frontends.shortcuts import Shortcuts
 from tf_xopt.options import FIELDS, from_keywords, nearest, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
@@ -99,7 +100,8 @@ class XoptFunction(interception.ObservedFunction):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly() and not tf.config.functions_run_eagerly():
-            return self._shortcuts.call(args, kwargs, super().__call__, self._resolve)
+            with raising_refusals():
+                return self._shortcuts.call(args, kwargs, super().__call__, self._resolve, self.count_call)
         with dispatch.noting_the_caller():
             return super().__call__(*args, **kwargs)
 
@@ -118,7 +120,17 @@ class XoptFunction(interception.ObservedFunction):
         """Its graph is the rewritten one, unless sizes are left open. Then each call is planned."""
         concrete = super().get_concrete_function(*args, **kwargs)
         dispatcher: Dispatcher = getattr(concrete, _DISPATCHER)
-        return dispatcher.shown(concrete.graph.inputs) if dispatcher.is_plannable() else concrete
+        if not dispatcher.is_plannable():
+            return concrete
+        return dispatcher.saved() if tf_internals.is_saving() else dispatcher.shown(concrete.graph.inputs)
+
+    @property
+    def function_spec(self) -> Any:
+        """Loading compiles a function whole if this says so, which fails if it is compiled in parts."""
+        spec = super().function_spec
+        if tf_internals.is_saving() and not all(map(tf_internals.compile_setting, self.saved_traces())):
+            return interception.uncompiled(spec)
+        return spec
 
     def experimental_get_compiler_ir(self, /, *args: Any, **kwargs: Any) -> Any:
         dispatcher, inputs = self._traced_for(args, kwargs)

@@ -18,7 +18,6 @@ from tf_xopt.autodiff import vectorized
 from tf_xopt.autodiff.program import Program
 from tf_xopt.autodiff.residuals import Key
 from tf_xopt.autodiff.traces import Traced, Watched
-from tf_xopt.frontends.refusals import raising_refusals as raising_refusals
 from tf_xopt.frontends.refusals import sending_refusals
 from tf_xopt.runtime import devices
 from tf_xopt.runtime.generators import Generators

@@ -40,7 +40,9 @@ class Shortcuts:
         kwargs: Any,
         stock: Callable[..., Any],
         resolve: Resolve,
+        count: Callable[[], None],
     ) -> Any:
+        """`count` is told of each call that `stock` does not see."""
         tensors: list[Tensor] = []
         try:
             key = _outline((args, kwargs), tensors), tf_internals.eager_call_context()
@@ -51,6 +53,7 @@ class Shortcuts:
             self._known[key] = _route(args, kwargs, resolve)
         if known := self._known.get(key):
             concrete, order = known
+            count()
             return tf_internals.call_flat(concrete, [tensors[i] for i in order])
         result = stock(*args, **kwargs)
         if len(self._seen) >= _MOST_KEYS:

@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.attributes import Literal, ShapeAttr
-from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
+from tf_xopt.graph.devices import unplaced
+from tf_xopt.graph.ir import MUST_COMPILE, PARAMETER, Graph, Node, Value
 
 _COLOCATION = "_class"
 
@@ -123,6 +124,11 @@ def call_node(name: str, graph: Graph, operands: Sequence[str], library: Any) ->
     return node_def
 
 
+def add_function(graph: Graph, library: Any) -> str:
+    """Returns its name there."""
+    return _Writer(library).function(graph)
+
+
 class _Writer:
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -138,7 +144,7 @@ class _Writer:
             # True == 1 == 1.0, but they are different attributes.
             known = (type(value[0] if value and type(value) is tuple else value), value)
             if known not in self._encoded:
-                self._encoded[known] = attributes.encode(value, attributes.AttrValue(), self._function)
+                self._encoded[known] = attributes.encode(value, attributes.AttrValue(), self.function)
             holder.attr[key].CopyFrom(self._encoded[known])
 
     def node(self, node: Node, node_def: Any, names: _Names, reference: Callable[[Value], str]) -> None:
@@ -152,10 +158,10 @@ class _Writer:
             }
         self.attrs(attrs, node_def)
 
-    def _function(self, graph: Graph) -> str:
+    def function(self, graph: Graph) -> str:
         """Writes a nested graph to the library, under a name that follows from its content."""
         if graph not in self._function_names:
-            function = self._function_def(graph)
+            function = self._function_def(unplaced(graph) if graph.attrs.get(MUST_COMPILE) else graph)
             digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:16]
             name = function.signature.name = f"xopt_{re.sub(r'[^A-Za-z0-9_]', '_', graph.name)}_{digest}"
             if name not in self._written:

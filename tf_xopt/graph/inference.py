@@ -294,7 +294,7 @@ def _resource_gather(inputs: Sequence[Value], attrs: Attrs) -> list[TensorType]:
 
 
 def _looked_up(inputs: Sequence[Value], recorded: TensorType) -> TensorType:
-    """A table whose keys are scalars gives a value like its default for each, and the rank shows if it does."""
+    """A value like the default for each key, if the recorded rank shows that keys are scalars."""
     keys, default = (x.type.shape for x in inputs[1:])
     if keys is None or default is None or recorded.shape is None:
         return recorded

@@ -13,7 +13,7 @@ IS_SIZE_FIELD_NUMBER: _ClassVar[int]
 is_size: _descriptor.FieldDescriptor
 
 class Options(_message.Message):
-    __slots__ = ("memory_limit", "check_memory", "jit_compile", "device", "max_unknown_dim", "tensor_size_threshold", "tensor_split_size", "disable_passes", "enable_passes_only", "fast_math", "strict", "dump_to", "scheduler", "autotune", "autotune_candidates", "autotune_seconds", "all_functions")
+    __slots__ = ("memory_limit", "check_memory", "jit_compile", "device", "max_unknown_dim", "tensor_size_threshold", "tensor_split_size", "disable_passes", "enable_passes_only", "fast_math", "strict", "dump_to", "scheduler", "autotune", "autotune_candidates", "autotune_seconds", "store_gradients", "all_functions")
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     CHECK_MEMORY_FIELD_NUMBER: _ClassVar[int]
     JIT_COMPILE_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class Options(_message.Message):
     AUTOTUNE_FIELD_NUMBER: _ClassVar[int]
     AUTOTUNE_CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     AUTOTUNE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STORE_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     ALL_FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     memory_limit: int
     check_memory: bool
@@ -47,5 +48,6 @@ class Options(_message.Message):
     autotune: bool
     autotune_candidates: int
     autotune_seconds: int
+    store_gradients: bool
     all_functions: bool
-    def __init__(self, memory_limit: _Optional[int] = ..., check_memory: bool = ..., jit_compile: bool = ..., device: _Optional[str] = ..., max_unknown_dim: _Optional[int] = ..., tensor_size_threshold: _Optional[int] = ..., tensor_split_size: _Optional[int] = ..., disable_passes: _Optional[_Iterable[str]] = ..., enable_passes_only: _Optional[_Iterable[str]] = ..., fast_math: bool = ..., strict: bool = ..., dump_to: _Optional[str] = ..., scheduler: _Optional[str] = ..., autotune: bool = ..., autotune_candidates: _Optional[int] = ..., autotune_seconds: _Optional[int] = ..., all_functions: bool = ...) -> None: ...
+    def __init__(self, memory_limit: _Optional[int] = ..., check_memory: bool = ..., jit_compile: bool = ..., device: _Optional[str] = ..., max_unknown_dim: _Optional[int] = ..., tensor_size_threshold: _Optional[int] = ..., tensor_split_size: _Optional[int] = ..., disable_passes: _Optional[_Iterable[str]] = ..., enable_passes_only: _Optional[_Iterable[str]] = ..., fast_math: bool = ..., strict: bool = ..., dump_to: _Optional[str] = ..., scheduler: _Optional[str] = ..., autotune: bool = ..., autotune_candidates: _Optional[int] = ..., autotune_seconds: _Optional[int] = ..., store_gradients: bool = ..., all_functions: bool = ...) -> None: ...

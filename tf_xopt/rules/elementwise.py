@@ -46,7 +46,6 @@ _EFFORT = {
 traits.ALIAS.declare(IDENTITIES)
 traits.BARRIER.declare(ONCE)
 traits.KEEPS_MAGNITUDES.declare([*IDENTITIES, "Neg"])
-traits.STEERS_GRADIENT.declare("StopGradient PreventGradient")
 traits.ADDS.declare("Add AddV2 AddN Sub")
 traits.INTEGER_DIVISION.declare("Div FloorDiv FloorMod Mod TruncateDiv TruncateMod Pow")
 traits.LINEAR_IN.update(GRADIENTS, RealDiv=0, DivNoNan=0, MulNoNan=0, Cast=0)

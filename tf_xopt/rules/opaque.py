@@ -20,7 +20,6 @@ traits.WRITES_VARIABLE.declare("AssignVariableOp")
 traits.ADDS_TO_VARIABLE.declare("AssignAddVariableOp AssignSubVariableOp")
 traits.CHANGES_VARIABLE.declare(traits.ADDS_TO_VARIABLE | traits.WRITES_VARIABLE)
 traits.READS_SHAPE.declare("Shape ShapeN Size Rank")
-traits.STEERS_GRADIENT.declare("IdentityN")
 traits.DATA_OPERANDS.update(
     dict.fromkeys(["LookupTableFindV2", *SPARSE_SEGMENT_OPS], 3),
     SparseReshape=1,

@@ -54,7 +54,6 @@ KEEPS_MAGNITUDES = Trait()  # its result holds elements of its first operand, un
 COPIES_LIST = Trait()  # it reads or writes every item of a tensor list, and not just one
 COMPOSITE = Trait()  # the splitter can spell it out in other ops, to cut an axis that its rule keeps whole
 READS_SHAPE = Trait()  # its result depends on its operand's shape alone
-STEERS_GRADIENT = Trait()  # an identity that is there for the gradient's sake
 
 # The position of an operand that the op is linear in.
 LINEAR_IN: dict[str, int] = {}

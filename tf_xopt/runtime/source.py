@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from tf_xopt import pipeline, tf_internals
 from tf_xopt.graph import attributes, registry
+from tf_xopt.graph.devices import unplaced
 from tf_xopt.graph.exporter import Exported, export, without_parameters
 from tf_xopt.graph.extents import Bounded
 from tf_xopt.graph.importer import Argument, Importer, node_name
@@ -127,13 +129,14 @@ def runnable(
     original: Concrete | None = None,
     is_twin: bool = False,
     lender: Concrete | None = None,
+    like: Sequence[Tensor | None] = (),
 ) -> Concrete:
-    """A graph as a function of flat tensors. Its first parameters are those of the original, if any.
+    """A graph as a function of flat tensors. Its first parameters resemble `like`, or the original's.
 
     The functions that it names without holding them are the lender's, or else the original's.
     """
-    exported = export(graph)
-    originals = original.graph.inputs if original else []
+    exported = export(unplaced(graph) if is_compiled else graph)
+    originals = original.graph.inputs if original else like
 
     def body(inputs: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
         tf_internals.define_functions(
@@ -145,11 +148,21 @@ def runnable(
             tensor.set_shape(known_dims(value.type.shape))
         return outputs, effects
 
-    like = [
+    parameters = [
         (spec_of(value.type, value.node.name), originals[i] if i < len(originals) else None)
         for i, value in enumerate(graph.parameters)
     ]
-    return tf_internals.build_function(graph.name, like, body, is_compiled, original if is_twin else None)
+    digest = _digest(exported, graph) if is_compiled and not is_twin else ""
+    twin_of = original if is_twin else None
+    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, digest)
+
+
+def _digest(exported: Exported, graph: Graph) -> str:
+    """XLA keeps its code for good, by name. So a plan that is made again must have its old name."""
+    digest = hashlib.sha256(exported.graph_def.SerializeToString(deterministic=True))
+    types = [(str(value.type), str(value.type.holds)) for value in (*graph.parameters, *graph.outputs)]
+    digest.update(repr((types, exported.parameters, exported.outputs, exported.effects)).encode())
+    return digest.hexdigest()[:24]
 
 
 def _functions_named(graph: Graph) -> list[str]:

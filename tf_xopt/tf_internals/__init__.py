@@ -101,6 +101,11 @@ def is_being_compiled() -> bool:
     return not tf.executing_eagerly() and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
+def saves_custom_gradients() -> bool:
+    """While saving."""
+    return bool(save_context.get_save_options().experimental_custom_gradients)
+
+
 def eager_call_context() -> Any:
     """What decides an eager call's trace, besides its arguments."""
     return function_context.make_function_context().context
@@ -219,11 +224,13 @@ def build_function(
     body: Callable[[list[Tensor]], tuple[Sequence[Tensor], Sequence[Any]]],
     is_compiled: bool,
     twin_of: Concrete | None = None,
+    digest: str = "",
 ) -> Concrete:
     """A function of flat tensors, with no automatic control edges. `body` returns outputs and ops to run.
 
     Each parameter has a spec and, for a handle, a tensor that it resembles. A twin takes the other
-    function's structured signature and captures.
+    function's structured signature and captures. Functions with one `digest` must be equal, and are one
+    to the runtime.
     """
     with tf.init_scope(), stop_recording():
         graph = func_graph.FuncGraph(name)
@@ -238,11 +245,14 @@ def build_function(
             graph.control_outputs = list(effects)
         graph.structured_outputs, graph.variables = list(graph.outputs), list(graph._watched_variables)
         attrs = {"_XlaMustCompile": True, "_noinline": True} if is_compiled else {}
-        if twin_of is None:
-            return ConcreteFunction.from_func_graph(
-                graph, function_type_utils.derive_from_graph(graph), attrs
-            )
-        return _twin(graph, twin_of, attrs)
+        if twin_of is not None:
+            return _twin(graph, twin_of, attrs)
+        flat_type = function_type_utils.derive_from_graph(graph)
+        if not digest:
+            return ConcreteFunction.from_func_graph(graph, flat_type, attrs)
+        # Loading a saved function takes a last number off its name.
+        atomic = atomic_function.from_func_graph(f"__inference_{name}_{digest}_0", graph, attrs, flat_type)
+        return ConcreteFunction(atomic)
 
 
 @contextlib.contextmanager

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
 from tf_xopt.tf_internals import Call, Concrete, ConcreteFunction, Function, Tensor, decorate, stock_call
 
@@ -26,6 +28,15 @@ class ObservedFunction(Function):
     def traced(self, concrete: Concrete) -> None:
         """Called as a trace ends."""
 
+    def saved_traces(self) -> list[Concrete]:
+        return list(self._list_all_concrete_functions_for_serialization())
+
+    def count_call(self) -> None:
+        """For a call that went round TensorFlow, which warns if too many of those that it sees are traced."""
+        polymorphic_function._frequent_tracing_detector_manager.called_without_tracing(
+            self._key_for_call_stats
+        )
+
     @property
     def _jit_compile(self) -> bool:
         if self._variable_creation_config is None:
@@ -38,6 +49,12 @@ class ObservedFunction(Function):
 
     def _generate_tracing_options(self, fn: Any, scope_type: Any) -> Any:
         return _observed(self, fn, scope_type, self.tracing, self.traced)
+
+
+def uncompiled(function_spec: Any) -> Any:
+    spec = copy.copy(function_spec)
+    spec._jit_compile = False
+    return spec
 
 
 def _observed(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.ops import gradients_util
+from tensorflow.python.ops import control_flow_ops, gradients_util
 
 from tf_xopt.tf_internals import Concrete, Tensor
 
@@ -39,6 +40,22 @@ def set_gradient(op: Any, gradient: Callable[..., Any]) -> None:
 def stock_gradient(concrete: Concrete, op: Any, upstream: Sequence[Tensor]) -> list[Any]:
     """Turns the call `op` into one of the unrewritten function, and differentiates that."""
     return list(concrete._delayed_rewrite_functions._rewrite_forward_and_call_backward(op, *upstream))
+
+
+@contextlib.contextmanager
+def for_xla(concrete: Concrete) -> Iterator[None]:
+    """For around differentiating it. A loop's gradient otherwise stacks sizes that XLA needs constant."""
+    root = concrete.graph
+    while root.building_function:
+        root = root.outer_graph
+    if root._get_control_flow_context() is not None:
+        yield
+        return
+    root._set_control_flow_context(control_flow_ops.XLAControlFlowContext())
+    try:
+        yield
+    finally:
+        root._set_control_flow_context(None)
 
 
 def prepare_stock_gradient(concrete: Concrete, inputs: Sequence[Tensor]) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tf_xopt.graph import steering
 from tf_xopt.graph.ir import READ_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
 from tf_xopt.passes.context import Context, everywhere
 from tf_xopt.passes.simplify import control_edges, control_flow, draws, lists, sorting, stacks
 from tf_xopt.passes.simplify.identities import simpler
-from tf_xopt.rules import traits
 
 # In a stored graph, a control edge on a tensor smaller than this is the author's to keep.
 _SMALL_BYTES = 2**14
@@ -39,7 +39,7 @@ def _simplify(graph: Graph, context: Context) -> Graph:
             and all(v.contents is not None or v.extents for v in node.outputs)
         ):
             return [rewriter.known(value) for value in node.outputs]
-        if context.is_stored and node.op in traits.STEERS_GRADIENT:
+        if context.is_stored and steering.steers(node):
             return None
         replacement = (
             lists.simpler(rewriter, node, inputs) or simpler(rewriter, node, inputs) if node.is_pure else None
