@@ -49,18 +49,18 @@ def test_a_network_of_thousands_of_ops(browser, show):
                 x = tf.tanh(tf.matmul(x, w, name="dense") + x)
         return tf.reduce_sum(x)
 
-    function = tf_xopt.function(with_gradients(loss), memory_limit="500MB")
+    function = tf_xopt.function(with_gradients(loss), tensor_size_threshold="10MB", memory_limit="100GB")
     specs = tf.TensorSpec([8192, 512]), tf.TensorSpec([512, 512])
     assert len(tf.function(with_gradients(loss)).get_concrete_function(*specs).graph.get_operations()) > 2000
     report = function.explain(*specs)
-    assert "block_299/dense" not in show(report)
+    assert "block_150/dense" not in show(report)
     header = browser.find_element(By.TAG_NAME, "header")
     assert header.rect["y"] + header.rect["height"] < 400 and "To change:" in header.text
     assert browser.execute_script("return document.body.scrollHeight") < 4000
     row = browser.find_element(By.XPATH, """//tr[td[starts-with(., "MatMul 'block*/dense'")]]""")
     assert "300 ×" in row.text
     row.find_element(By.TAG_NAME, "summary").click()
-    assert "block_299/dense" in row.text
+    assert "block_150/dense" in row.text
     overflowing = """return [...document.querySelectorAll('g text')].filter(
         text => text.getBBox().width > text.parentNode.querySelector('rect').getBBox().width).length"""
     assert browser.execute_script(overflowing) == 0

@@ -31,3 +31,11 @@ def test_the_limit_is_still_guarded_by_the_cautious_count():
     data = json.loads(function.explain(*specs).to_json())
     assert data["peak_bytes_before"] < 0.85 * 400e6 < data["counted_bytes_before"]
     assert any("loop" in entry for entry in data["entries"])
+
+
+def test_a_mask_before_a_long_sum_is_stored():
+    def fn(labels, weights):
+        return tf.reduce_sum(tf.cast(labels[:, None] == labels, tf.float32) * weights, 1)
+
+    report = tf_xopt.function(fn).explain(tf.TensorSpec([4000], tf.int32), tf.TensorSpec([4000]))
+    assert report.peak_bytes_before == pytest.approx(4 * 4000**2, rel=0.1)

@@ -91,7 +91,7 @@ def test_a_large_network_is_folded_and_printed_without_more_plans(monkeypatch):
         text, in_a_notebook = str(report), report._repr_html_()
     assert "To change: With memory_limit" in lead(report) and text.count("\n") < 70
     assert re.search(r"202 MB  12 x float32\[8192,512\]  block\*/dense ", text)
-    assert "block_11/dense" not in in_a_notebook and "block_11/dense" in report.to_html()
+    assert "<details" not in in_a_notebook and "block_11/dense" in report.to_html()
     data = json.loads(report.to_json())
     sizes = [tensor["bytes"] for tensor in data["largest_tensors"]]
     assert sizes == sorted(sizes, reverse=True) and len(data["trade_offs"]) > 2

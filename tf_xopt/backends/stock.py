@@ -13,7 +13,7 @@ from tf_xopt.backends.backend import Backend, Views
 from tf_xopt.backends.executor import Executor
 from tf_xopt.backends.xla_cpu import XlaCpu
 from tf_xopt.backends.xla_gpu import XlaGpu
-from tf_xopt.graph.ir import Node, Value
+from tf_xopt.graph.ir import Node, Value, post_order
 from tf_xopt.rules import Kind, kind_of, rule_for, traits
 from tf_xopt.rules.neural import CONVOLUTIONS
 from tf_xopt.tf_internals import TENSORFLOW
@@ -50,14 +50,16 @@ class _StockExecutor(Executor):
 
 
 class _StockXlaCpu(XlaCpu):
-    fuses_reductions = _HAS_FUSING_LIBRARY
-
     def views(self, nodes: Sequence[Node], outputs: Collection[Value]) -> Views:
         found = super().views(nodes, outputs) | _also_fused(nodes, outputs)
         for node, (reader, *others) in _with_readers(nodes, outputs):
-            is_reduced = kind_of(node) is Kind.ELEMENTWISE and reader.op in traits.REDUCES and not others
-            if is_reduced and node.output.size <= _LONGEST_FUSED * reader.output.size:
+            if others or reader.op not in traits.REDUCES or kind_of(node) is not Kind.ELEMENTWISE:
+                continue
+            if node.output.size <= _LONGEST_FUSED * reader.output.size:
                 found[node.output] = node.inputs
+            elif _HAS_FUSING_LIBRARY and _suits_library(node):
+                found[node.output] = node.inputs
+                _store_what_library_cannot_compute(node, found)
         return found
 
     def library_bytes(self, node: Node, is_lowered: bool = False) -> int:
@@ -84,6 +86,21 @@ class _StockXlaGpu(XlaGpu):
     def contraction_bytes(self, node: Node) -> int:
         """Without the padded operands and the partial results that a product may or may not have."""
         return Backend.contraction_bytes(self, node)
+
+
+def _suits_library(node: Node) -> bool:
+    """It does arithmetic in single precision or less, and neither compares nor selects."""
+    return all(x.dtype == "float32" or x.dtype.is_half for x in (*node.inputs, node.output))
+
+
+def _store_what_library_cannot_compute(last: Node, views: Views) -> None:
+    def fused_operands(node: Node) -> list[Node]:
+        is_taken = node.op in traits.ALIAS or _suits_library(node)
+        return [x.node for x in node.inputs if x in views] if is_taken else []
+
+    for node in post_order([last], fused_operands):
+        if kind_of(node) is Kind.ELEMENTWISE and node.op not in traits.ALIAS and not _suits_library(node):
+            del views[node.output]
 
 
 def _becomes_a_sum(node: Node) -> bool:
@@ -114,11 +131,12 @@ def _also_fused(nodes: Sequence[Node], outputs: Collection[Value]) -> Views:
 
 
 def _with_readers(nodes: Sequence[Node], outputs: Collection[Value]) -> Iterator[tuple[Node, list[Node]]]:
-    """The nodes with one result that is a temporary, each with the nodes that read it."""
-    readers = defaultdict(list)
+    """The nodes whose one result is a temporary, each with the ops that read it or an alias of it."""
+    returned = set(map(traits.behind_aliases, outputs))
+    readers: dict[Value, dict[Node, None]] = defaultdict(dict)
     for node in nodes:
-        for x in dict.fromkeys(node.inputs):
-            readers[x].append(node)
+        for x in () if node.op in traits.ALIAS else node.inputs:
+            readers[traits.behind_aliases(x)][node] = None
     for node in nodes:
-        if len(node.outputs) == 1 and node.output not in outputs and readers[node.output]:
-            yield node, readers[node.output]
+        if len(node.outputs) == 1 and node.output not in returned and readers[node.output]:
+            yield node, list(readers[node.output])

@@ -51,11 +51,13 @@ class _Line:
         from rich.live import Live
         from rich.text import Text
 
-        def text() -> Text:
-            words = f"tf_xopt, {time.monotonic() - self._start:.0f} s: {self.title}{self.step}"
-            return Text(names.printable(words), no_wrap=True, overflow="crop")
-
         console = Console(file=self._terminal, force_jupyter=False)
+
+        def text() -> Text:
+            """It leaves room for the terminal's echo of Ctrl-C, which must not start a second line."""
+            words = f"tf_xopt, {time.monotonic() - self._start:.0f} s: {self.title}{self.step}"
+            return Text(names.head(words, max(console.width - 4, 8)), no_wrap=True, overflow="crop")
+
         if not console.is_interactive:
             return
         # Other threads write to the streams too, so they must not be swapped for rich's own.

@@ -12,6 +12,7 @@ from tf_xopt.sizes import format_flops, format_seconds, format_size
 
 CAVEAT = "Stock's memory and the times are estimates, not bounds. The plan's memory is a cautious count."
 _AS_FAST = 1.1  # the estimates cannot tell closer times apart
+_UNNOTICED_SECONDS = 20e-6  # less than it takes to make a call
 _LEANER = 3 / 4
 _MOST_ADVICE = 2
 _LARGE_SHARE = 1 / 4  # of the peak
@@ -101,7 +102,7 @@ def _on_the_program(report: Report) -> Iterator[str]:
 
 
 def _compared(time: float, other: float) -> str:
-    if time <= _AS_FAST * other and other <= _AS_FAST * time:
+    if max(time, other) <= _AS_FAST * min(time, other) + _UNNOTICED_SECONDS:
         return "the same"
     ratio = max(time, other) / max(min(time, other), 1e-9)
     return f"{float(f'{ratio:.2g}'):,.7g} times as {'long' if time > other else 'fast'}"
