@@ -92,6 +92,16 @@ def test_a_tuning_cache_is_hit(stored_cache, monkeypatch):
     assert loop["tile"] == min(stored.measurements, key=lambda m: m.seconds).tile
 
 
+def test_its_measurements_are_used_where_the_planner_now_starts_from_another_tile(stored_cache, monkeypatch):
+    rows, options = TUNED[1]
+    monkeypatch.setattr(tuner, "_seconds", lambda *_: pytest.fail("a candidate was timed again"))
+    settings = TUNING | options | {"autotune_candidates": 1}  # not all stored tiles fit the limit any more
+    [stored] = [loop for loop in cache.loops().values() if loop.measurements[0].tile_shape[0] == rows]
+    report = tf_xopt.function(kernel_product, **settings).explain(X[:rows], Y, V)
+    [loop] = [entry["loop"] for entry in json.loads(report.to_json())["entries"] if "loop" in entry]
+    assert loop["tile"] in [m.tile for m in stored.measurements]
+
+
 def test_a_converted_graph_runs_and_converts_again(xopt, tmp_path):
     assert "peak memory" in xopt("explain", STORED / "graph.pb").lower()
     xopt(

@@ -131,12 +131,25 @@ def _best(loop: TunedLoop) -> Measurement:
 def _with_earlier_measurements(loop: TunedLoop, offered: Sequence[Measurement]) -> TunedLoop:
     """Another limit or release may have timed the same loop, among other candidates."""
     for stored in cache.loops().values():
-        if stored.platform == loop.platform and stored.ops == loop.ops:
+        if stored.platform == loop.platform and _is_same_but_for_its_tile(stored, loop, offered[0].tile):
             usable = [each for each in stored.measurements if _without_results(each) in offered]
             if len(usable) > len(loop.measurements):
                 del loop.measurements[:]
                 loop.measurements.extend(usable)
     return loop
+
+
+def _is_same_but_for_its_tile(stored: TunedLoop, loop: TunedLoop, tile: int) -> bool:
+    """A loop's ops have the shapes of its first candidate, which also changes with limit and release."""
+    theirs = stored.measurements[0].tile
+
+    def are_alike(a: Op, b: Op) -> bool:
+        reshaped = copy.copy(a)
+        reshaped.shape[:] = b.shape
+        sizes = (m == n or m - theirs == n - tile or m * tile == n * theirs for m, n in zip(a.shape, b.shape))
+        return reshaped == b and len(a.shape) == len(b.shape) and all(sizes)
+
+    return len(stored.ops) == len(loop.ops) and all(map(are_alike, stored.ops, loop.ops))
 
 
 def _without_results(measurement: Measurement) -> Measurement:
