@@ -74,9 +74,9 @@ def needs_xla(graph_def):
     return found | {m for each in (*nodes, *functions) for m in marks if m in each.attr and each.attr[m].b}
 
 
-def converted(xopt, folder, fn, rows, *flags):
+def converted(xopt, folder, fn, rows, *flags, is_compiled=None):
     module = tf.Module()
-    module.f = tf.function(fn, [Spec([rows, 4])], autograph=False)
+    module.f = tf.function(fn, [Spec([rows, 4])], autograph=False, jit_compile=is_compiled)
     tf.saved_model.save(module, str(folder / "in"), module.f)
     xopt("convert", folder / "in", folder / "out", "--memory_limit=1MB", "--max_unknown_dim=601", *flags)
     [graph_def] = files.read(folder / "out").graph_defs
@@ -89,6 +89,15 @@ def test_a_model_for_the_executor_needs_no_xla(name, xopt, tmp_path):
     graph_def = converted(xopt, tmp_path, *PROGRAMS[name], "--jit_compile=false", "--verify")
     assert any("While" in node.op for function in graph_def.library.function for node in function.node_def)
     assert not needs_xla(graph_def)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_nor_does_one_that_was_saved_compiled(is_nested, xopt, tmp_path):
+    fn = tf.function(loop, autograph=False, jit_compile=is_nested or None)
+    flags = "--jit_compile=false", "--verify"
+    graph_def = converted(xopt, tmp_path, lambda x: fn(x), 601, *flags, is_compiled=not is_nested or None)
+    assert not needs_xla(graph_def)
+    assert not tf.saved_model.load(str(tmp_path / "out")).f.function_spec.jit_compile
 
 
 def test_a_model_for_xla_does(xopt, tmp_path):

@@ -16,7 +16,7 @@ from tf_xopt.graph import registry, steering
 from tf_xopt.graph.attributes import decode
 from tf_xopt.graph.exporter import export
 from tf_xopt.graph.importer import Importer, node_name
-from tf_xopt.graph.ir import CycleError, Graph, post_order
+from tf_xopt.graph.ir import MUST_COMPILE, CycleError, Graph, post_order
 from tf_xopt.options import from_keywords, nearest, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
@@ -59,6 +59,7 @@ def convert(
     if not isinstance(graph_def, tf.compat.v1.GraphDef):
         raise TypeError(f"expected a GraphDef, not {type(graph_def).__name__}")
     pinned = with_shapes(graph_def, input_shapes)
+    uncompile_if_asked(pinned, options)
     wanted = output_names(pinned, outputs)
     if reason := why_not_rewritten(pinned.node):
         return pinned, pipeline.unchanged("graph", reason, options)
@@ -90,6 +91,18 @@ def planned(graph: Graph, plan: Plan, options: Options) -> pipeline.Outcome:
         with contextlib.suppress(MemoryLimitError):
             return plan(graph, options)
     return replace(outcome, graph=steering.without_gradient(outcome.graph, _LOST))
+
+
+def uncompile_if_asked(graph_def: Any, options: Options) -> bool:
+    """With `jit_compile` set to false, takes the marks off compiled functions, unless some op needs XLA."""
+    functions = graph_def.library.function
+    nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
+    if options.jit_compile or any(node.op.startswith("Xla") for node in nodes):
+        return False
+    for marked in (each for each in (*functions, *nodes) if MUST_COMPILE in each.attr):
+        for mark in (MUST_COMPILE, "_noinline"):
+            marked.attr.pop(mark, None)
+    return True
 
 
 def why_not_rewritten(nodes: Sequence[Any], as_function: bool = False) -> str | None:

@@ -92,6 +92,10 @@ class _Converter:
         self._meta_graph, self._options = meta_graph, options
         # Everything is read from this copy, and written to the MetaGraph.
         self._graph_def = graph_defs.with_shapes(meta_graph.graph_def, _by_tensor(meta_graph, shapes))
+        if graph_defs.uncompile_if_asked(self._graph_def, options):
+            for saved in meta_graph.object_graph_def.nodes:  # or else loading compiles them again
+                if (spec := saved.function.function_spec).jit_compile == spec.ON:
+                    spec.jit_compile = spec.OFF
         self._nodes = {node.name: node for node in self._graph_def.node}
         self._pinned = {node_name(name) for name in _by_tensor(meta_graph, shapes)}
         meta_graph.graph_def.CopyFrom(self._graph_def)

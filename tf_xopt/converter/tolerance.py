@@ -63,7 +63,9 @@ class Output:
     def allow_for(self, noisy: np.ndarray) -> None:
         if noisy.shape == self.want.shape:
             moved = np.nan_to_num(_distance(self.want, noisy), posinf=0)
-            self.allowed = np.maximum(self.allowed, self._rounding + moved * (_GAIN if self.is_inexact else 1))
+            self.allowed = np.maximum(
+                self.allowed, self._rounding + moved * (_GAIN if self.is_inexact else 1)
+            )
 
     def describe(self) -> str:
         at = np.unravel_index(np.argmax(np.where(self.wrong, self.error, -1)), self.want.shape)
@@ -125,5 +127,3 @@ def _sizes(array: np.ndarray) -> np.ndarray:
     if array.dtype == object:
         return np.zeros(array.shape)
     return np.nan_to_num(np.abs(array.astype(complex if array.dtype.kind == "c" else float)), posinf=0)
-
-
