@@ -73,7 +73,9 @@ def measure(name):
     function = tf_xopt.function(program.fn, memory_limit=LARGE[name].limit, strict=True)
     result = measure_calls(lambda: function(*program.args))
     if "seconds" in result:
-        result["bytes_as_written"] = function.explain(*program.args).peak_bytes_before
+        result["bytes_as_written"] = json.loads(function.explain(*program.args).to_json())[
+            "counted_bytes_before"
+        ]
     return result | {"machine": machine()}  # GPflow's environment has another TensorFlow
 
 

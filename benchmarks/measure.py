@@ -63,7 +63,7 @@ def measure(name, engine, size=None, limit=None, autotune=False, least_seconds=3
 
 def is_too_large(program):
     unchanged = tf_xopt.function(program.fn, disable_passes="all")
-    return unchanged.explain(*program.args).peak_bytes_before > host_bytes() / 2
+    return unchanged.explain(*program.args).peak_bytes_after > host_bytes() / 2
 
 
 if __name__ == "__main__":

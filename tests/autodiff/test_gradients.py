@@ -218,3 +218,22 @@ def test_a_result_whose_size_depends_on_data(jit):
     ours = tf_xopt.function(fn, memory_limit=LIMIT, jit_compile=jit)
     for x in (X, -X, -tf.abs(X)):
         assert_computes(quietly(gradients, ours, x), lambda x=x: gradients(fn, x))
+
+
+def test_variables_that_are_read_in_loops_branches_and_lookups(wrap):
+    """Differentiating a function renames these ops, by whose names the saved values are known."""
+    weights, tables = tf.Variable(V), [tf.Variable(X + i) for i in range(3)]
+
+    def step(i, x):
+        return i + 1, tf.sin(x + kernel_product(x, Y, weights)[:, :1])
+
+    def fn(x):
+        for i, table in enumerate(tables):
+            x *= tf.gather(table, tf.roll(tf.range(203), i, 0), name="rows")
+        x = tf.while_loop(lambda i, _: i < 2, step, (0, x), maximum_iterations=2)[1]
+        return tf.cond(x[0, 0] < 2, lambda: x * weights[0, 0], lambda: x)
+
+    def dense(fn):
+        return list(map(tf.convert_to_tensor, gradients(fn, X, variables=[weights, *tables])[1]))
+
+    assert_close(dense(wrap(fn)), dense(fn), 1e-7)

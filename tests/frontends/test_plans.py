@@ -3,6 +3,8 @@
 import gc
 import itertools
 import logging
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -98,3 +100,38 @@ def test_a_refusal_at_run_time_is_ours_or_says_that_memory_is_short():
     assert refusal.value.smallest_limit > 160_000
     with pytest.raises(tf.errors.ResourceExhaustedError, match="MatrixInverse"):
         tf.function(selecting)(normal(200, 3))
+
+
+def test_calls_at_run_time_do_not_wait_for_the_threads_that_they_hold():
+    """Each call back into Python holds a thread of TensorFlow's pool, which here has one."""
+    script = """if True:
+        import tensorflow as tf, tf_xopt
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+        w = tf.Variable(tf.ones([3, 3]))
+        def attend(x):
+            return tf.nn.softmax(x @ w @ tf.transpose(x)) @ x
+        def described(x):
+            tf.print(tf.strings.length(tf.strings.as_string(x[0, 0])))
+            return attend(x)
+        def looped(x):
+            return tf.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, attend(x)), (0, x))[1]
+        ways = [(attend, jit, limit) for limit in ("1GB", "200KB") for jit in (True, False)]
+        calls = [
+            tf_xopt.function(fn, autograph=False, jit_compile=jit, memory_limit=limit)
+            for fn, jit, limit in [*ways, (described, True, "200KB"), (looped, False, "1GB")]
+        ]
+        def step(x):
+            with tf.GradientTape() as tape:
+                ys = [call(x + i) for i, call in enumerate(calls)]
+            return [ys, tape.gradient(ys, w)]
+        ys, _ = tf.function(step, [tf.TensorSpec([None, 3])], autograph=False)(tf.ones([300, 3]))
+        assert [round(float(y[0, 0]), 3) for y in ys] == [1, 2, 3, 4, 5, 6]
+        branching = tf_xopt.function(lambda x: tf.cond(x[0] > 0, lambda: x, lambda: -x), jit_compile=False)
+        try:
+            tf.function(lambda x: branching(x), [tf.TensorSpec([None])])(tf.ones([3]))
+        except tf.errors.UnknownError as error:
+            print(error.message)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=50)
+    assert done.returncode == 0, done.stderr
+    assert "set_inter_op_parallelism_threads" in done.stdout

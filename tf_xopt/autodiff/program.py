@@ -23,18 +23,23 @@ from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.graph import steering
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph
+from tf_xopt.graph.subgraphs import has_branches, unlowered
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.runtime import devices, memory_check
 from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.generators import Generators, draws_in
 from tf_xopt.runtime.memory_check import Checked
 from tf_xopt.runtime.source import Source
-from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes, vectorizing
+from tf_xopt.tf_internals import Concrete, Tensor, placement, pool, tapes, vectorizing
 from tf_xopt.tuning.tuner import tuner_for
 
 Saved = Mapping[Key, Tensor]
 _T = TypeVar("_T")
 _TAKEN_OUT = "this graph was rewritten for running, and has no gradient. Save the tf_xopt.function itself"
+_NO_THREAD = (
+    "calls with unknown sizes hold all of TensorFlow's threads, and its branches need another. Give the "
+    "enclosing tf.function full shapes, or raise tf.config.threading.set_inter_op_parallelism_threads"
+)
 _STOCK = "_xopt_has_stock_gradient"
 
 
@@ -130,16 +135,27 @@ class Program:
 
     def run(self, inputs: list[Tensor], saved: Saved, generators: Generators | None = None) -> list[Tensor]:
         """Unseen by tapes."""
-        function = self._function((), generators if self._draws else None)
-        return tf_internals.call_raw(function, [*inputs, *[saved[key] for key in self.reads]])
+        return self._call((), [*inputs, *[saved[key] for key in self.reads]], generators)
 
     def run_saving(
         self, inputs: list[Tensor], keys: tuple[Key, ...], generators: Generators | None = None
     ) -> tuple[list[Tensor], Saved]:
         """Like `run`, for the user's own function. It also gives these values, which its gradients read."""
-        results = tf_internals.call_raw(self._function(keys, generators if self._draws else None), inputs)
+        results = self._call(keys, inputs, generators)
         count = len(results) - len(keys)
         return results[:count], dict(zip(keys, results[count:]))
+
+    def _call(
+        self, keys: tuple[Key, ...], operands: list[Tensor], generators: Generators | None
+    ) -> list[Tensor]:
+        generators = generators if self._draws else None
+        function = self._function(keys, generators, False)
+        if self._is_compiled or not pool.is_called_back() or not tf.executing_eagerly():
+            return tf_internals.call_raw(function, operands)
+        with pool.waiting() as has_thread:
+            if has_thread:
+                return tf_internals.call_raw(function, operands)
+        return tf_internals.call_on_this_thread(self._function(keys, generators, True), operands)
 
     def derivative(self, watched: Watched) -> Program:
         """The plan of the trace's gradient for these shapes."""
@@ -147,12 +163,16 @@ class Program:
             raise NotImplementedError(f"tf_xopt: {self._name}: {NO_DERIVATIVE}")
         return derivative
 
-    def _export(self, keys: tuple[Key, ...], generators: Generators | None) -> Concrete:
-        """The function to run. It gives the saved values `keys` after its own results."""
+    def _export(self, keys: tuple[Key, ...], generators: Generators | None, is_alone: bool) -> Concrete:
+        """The function to run, perhaps on one thread alone. The saved values `keys` follow its results."""
         checked = self._plan(keys)
-        if generators:
-            bound = generators.bind(checked.outcome.graph)
-            return self._source.function(replace(checked.outcome, graph=bound))
+        if is_alone and has_branches(checked.outcome.graph):
+            raise RuntimeError(f"tf_xopt: {self._name}: {_NO_THREAD}")
+        if generators or is_alone:
+            graph = generators.bind(checked.outcome.graph) if generators else checked.outcome.graph
+            return self._source.function(
+                replace(checked.outcome, graph=unlowered(graph) if is_alone else graph)
+            )
         if checked.function or keys or self._order or checked.outcome.is_worth_running:
             return checked.function or self._source.function(self._guarded(checked.outcome))
         return self._source.concrete
@@ -175,16 +195,17 @@ class Program:
         home = devices.home_of(inputs) if self._is_compiled else None
         scope = home.name if home else placement.requested_device()
         handles = tf_internals.eager_handles(inputs)
+        # An outer tape would not know of the results that TensorFlow's own gradient adds to the call.
+        is_nested = tapes.tape_order(inputs) > 1
 
         def saved_by(op: Any) -> Saved:
             keys = tuple(residuals.offered(self._graph))
             if len(op.outputs) == len(outputs):
-                tapes.retarget(op, self._function(keys, None))
+                tapes.retarget(op, self._function(keys, None, False))
             return dict(zip(keys, op.outputs[len(outputs) :]))
 
         def backward(op: Any, inputs: list[Tensor], upstream: Sequence[Any], watched: Watched) -> list[Any]:
-            upstream = upstream[: len(outputs)]
-            if len(op.outputs) == len(outputs) and self._is_left_to_tensorflow(watched):
+            if len(op.outputs) == len(outputs) and not is_nested and self._is_left_to_tensorflow(watched):
                 setattr(op, _STOCK, True)
                 vectorizing.unset_converter(op)
             if hasattr(op, _STOCK):
@@ -259,7 +280,7 @@ class Program:
         unchanged.CopyFrom(self._options)
         unchanged.disable_passes.append("all")
         unchanged.ClearField("memory_limit")
-        peak = pipeline.optimize(joint, unchanged).report.peak_bytes_before
+        peak = pipeline.optimize(joint, unchanged).report.peak_bytes_after
         if 0 < self._options.memory_limit < peak:
             raise MemoryLimitError(f"{self._name}: {NO_DERIVATIVE}. Put the tape inside the function")
         if self._is_worth_running:

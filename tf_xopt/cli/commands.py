@@ -12,7 +12,7 @@ from tf_xopt.converter import aot, files, models, output, samples, verify
 from tf_xopt.converter.checks import checks_for
 from tf_xopt.options import nearest
 from tf_xopt.proto.options_pb2 import Options
-from tf_xopt.report import Report, page
+from tf_xopt.report.summary import Report, page_of
 
 
 def convert(arguments: argparse.Namespace, options: Options) -> None:
@@ -50,7 +50,7 @@ def explain(arguments: argparse.Namespace, options: Options) -> None:
     suffix = path.suffix.lower()[1:] if path else ""
     form = arguments.format or (suffix if suffix in ("json", "html") else "text")
     if form == "html":
-        text = page.document(arguments.input.name, [report._repr_html_() for report in reports])
+        text = page_of(arguments.input.name, reports)
     elif form == "json":
         loaded = [json.loads(report.to_json()) for report in reports]
         text = json.dumps(loaded if len(loaded) > 1 else loaded[0], indent=2)

@@ -32,6 +32,7 @@ from tf_xopt.report import Report
 from tf_xopt.runtime import devices
 from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.generators import Generators
+from tf_xopt.runtime.keras_layers import follow_layers
 from tf_xopt.runtime.source import Source, UnreadableError, runnable, type_of
 from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
 
@@ -49,6 +50,7 @@ class Trace:
 
 def start_trace(graph: Any, options: Options) -> None:
     setattr(graph, _TRACE, Trace(options))
+    follow_layers(trace_of)
 
 
 def trace_of(graph: Any) -> Trace | None:
@@ -246,6 +248,14 @@ class Dispatcher:
 
     def saved(self) -> Concrete:
         """Like `shown`, for `tf.saved_model.save`."""
+        if not self.is_plannable():
+            if self._options.memory_limit:
+                message = (
+                    f"tf_xopt: {self._concrete.graph.name} is saved as written, with no memory limit, as its "
+                    "sizes are unknown. Give it max_unknown_dim, or a signature that settles them"
+                )
+                warnings.warn(message, XoptWarning, stacklevel=2)
+            return self._concrete
         try:
             if not self._is_off and (form := self.saved_form(self._concrete.graph.inputs)).is_rewritten:
                 tf_internals.replace_call(form.twin, self)

@@ -120,9 +120,9 @@ class XoptFunction(interception.ObservedFunction):
         """Its graph is the rewritten one, unless sizes are left open. Then each call is planned."""
         concrete = super().get_concrete_function(*args, **kwargs)
         dispatcher: Dispatcher = getattr(concrete, _DISPATCHER)
-        if not dispatcher.is_plannable():
-            return concrete
-        return dispatcher.saved() if tf_internals.is_saving() else dispatcher.shown(concrete.graph.inputs)
+        if tf_internals.is_saving():
+            return dispatcher.saved()
+        return dispatcher.shown(concrete.graph.inputs) if dispatcher.is_plannable() else concrete
 
     @property
     def function_spec(self) -> Any:

@@ -14,12 +14,10 @@ from tf_xopt.errors import XoptWarning
 from tf_xopt.frontends import dispatch
 from tf_xopt.frontends.dispatch import Dispatcher, Trace
 from tf_xopt.frontends.refusals import raising_refusals
-from tf_xopt.frontends.unwrapped import unwrapped_refusals
 from tf_xopt.options import from_keywords, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.rules import traits
 from tf_xopt.rules.neural import CONVOLUTIONS
-from tf_xopt.runtime.keras_layers import follow_layers
 from tf_xopt.tf_internals import Concrete, interception
 
 UNCOMPILED_ADVICE = (
@@ -83,7 +81,6 @@ class Installation:
         options = self._options_for(is_compiled)
         if options is not None:
             dispatch.start_trace(graph, options)
-            follow_layers(dispatch.trace_of)
 
     def _call_for(self, concrete: Concrete) -> tf_internals.Call | None:
         known = concrete.__dict__.setdefault("_xopt_installed", weakref.WeakKeyDictionary())
@@ -118,7 +115,7 @@ class Installation:
 
 def _calling(call: Callable[[], Any]) -> Any:
     if tf.executing_eagerly():
-        with unwrapped_refusals(), raising_refusals():
+        with raising_refusals():
             return call()
-    with dispatch.noting_the_caller(), unwrapped_refusals():
+    with dispatch.noting_the_caller():
         return call()

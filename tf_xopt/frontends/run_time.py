@@ -21,7 +21,7 @@ from tf_xopt.autodiff.traces import Traced, Watched
 from tf_xopt.frontends.refusals import sending_refusals
 from tf_xopt.runtime import devices
 from tf_xopt.runtime.generators import Generators
-from tf_xopt.tf_internals import Tensor, placement, tapes, vectorizing
+from tf_xopt.tf_internals import Tensor, placement, pool, tapes, vectorizing
 
 Handles = Mapping[int, Tensor]  # by position, the eager handles among some operands
 
@@ -140,7 +140,12 @@ def _call_back(
 
     def on_its_device(beacon: Tensor, *passed: Tensor) -> Any:
         rest = iter(passed)
-        with tf.device(placement.device_of_handle(beacon)), tf_internals.stop_recording(), sending_refusals():
+        with (
+            tf.device(placement.device_of_handle(beacon)),
+            tf_internals.stop_recording(),
+            pool.called_back(),
+            sending_refusals(),
+        ):
             return function(*(held[i] if i in held else next(rest) for i in range(count)))
 
     def body(parameters: list[Tensor]) -> tuple[list[Tensor], list[Any]]:

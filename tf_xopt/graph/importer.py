@@ -173,15 +173,15 @@ class Importer:
                 raise ValueError(f"node {name!r} waits for {reference[1:]!r}, which is not in the graph")
         signature = registry.signature(op)
         attrs, recorded = _decode_attrs(node_def, signature)
-        device = node_def.device or scope.device
+        device, traced = node_def.device or scope.device, _traced_name(node_def)
 
         if op in CALL_OPS and self._can_inline(scope, attrs):
-            results, node = self._inline(scope, name, attrs["f"].name, inputs, controls, device)
+            results, node = self._inline(scope, traced, attrs["f"].name, inputs, controls, device)
         elif (branch := _branch_taken(op, attrs, inputs)) and self._is_readable(branch):
-            results, node = self._inline(scope, name, branch.name, inputs[1:], controls, device)
+            results, node = self._inline(scope, traced, branch.name, inputs[1:], controls, device)
         else:
             builder.origin = Origin(
-                scope.prefix + name, op, functools.partial(self._locate, scope.function, name)
+                scope.prefix + traced, op, functools.partial(self._locate, scope.function, traced)
             )
             builder.device, builder.controls = device, tuple(controls)
             inputs, attrs = self._counts.operands(builder, op, inputs, attrs)
@@ -353,6 +353,14 @@ class Importer:
             if all(_outline(a.type) == _outline(b.type) for a, b in zip(arguments, widened)):
                 return body, arguments
             arguments = widened
+
+
+def _traced_name(node_def: Any) -> str:
+    """Without the number that it was given to keep it apart from a function's result."""
+    earlier = node_def.experimental_debug_info.original_node_names
+    return str(
+        earlier[0] if len(earlier) == 1 and node_def.name.startswith(f"{earlier[0]}_") else node_def.name
+    )
 
 
 def _parameter(builder: NodeBuilder, name: str, argument: Argument) -> Value:

@@ -5,10 +5,28 @@ from dataclasses import replace
 
 from tf_xopt.graph.attributes import ShapeAttr
 from tf_xopt.graph.extents import has_extents
-from tf_xopt.graph.ir import BRANCH_OPS, WHILE_OPS, Graph, Node, Value, behind_identities
+from tf_xopt.graph.ir import BRANCH_OPS, MUST_COMPILE, WHILE_OPS, Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import ORIGINAL_RESULTS
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.graph.rewriter import Rewriter, replace_marked
+
+_LOWERED = "_lower_using_switch_merge"
+
+
+def has_branches(graph: Graph) -> bool:
+    """Outside its compiled parts."""
+    return not graph.attrs.get(MUST_COMPILE) and any(
+        node.op in BRANCH_OPS or any(map(has_branches, node.subgraphs)) for node in graph.nodes
+    )
+
+
+def unlowered(graph: Graph) -> Graph:
+    """The executor runs its loops and branches as calls, and not as Switch and Merge ops."""
+
+    def copy(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
+        return rewriter.copy(node, inputs, {key: attr for key, attr in node.attrs.items() if key != _LOWERED})
+
+    return replace_marked(graph, _LOWERED, copy)
 
 
 def with_more_operands(
@@ -53,7 +71,7 @@ def with_more_operands(
         attrs.pop(ORIGINAL_RESULTS, None)
     elif len({inner.device for subgraph in node.subgraphs for inner in subgraph.nodes}) == 1:
         # Once a branch is lowered to Switch ops, Grappler can tie a sum of its operands to the wrong side.
-        attrs.pop("_lower_using_switch_merge", None)
+        attrs.pop(_LOWERED, None)
     copy = builder.append(node.op, operands, attrs, types)
     copy.name, copy.trips = node.name, node.trips
     return copy

@@ -90,10 +90,8 @@ def _alone(node: Node) -> Concrete:
 
 
 def _draw(function: Concrete, device: str, *operands: Tensor) -> Sequence[Any]:
-    dtypes = [output.dtype for output in function.outputs]
     try:
-        # As an op it runs on this thread. A plain call would wait for the pool that this thread is from.
-        with tf.device(device or None), tf_internals.stop_recording():
-            return list(tf.raw_ops.StatefulPartitionedCall(args=operands, Tout=dtypes, f=function))
+        with tf.device(device or None):
+            return tf_internals.call_on_this_thread(function, operands)  # which is one of the pool's
     except tf.errors.InvalidArgumentError as error:
         raise ValueError(error.message) from None  # which the caller gets as an InvalidArgumentError

@@ -22,7 +22,8 @@ _LAYERS = "_xopt_layers"  # on a graph: its layers, by scope
 
 def follow_layers(is_followed: Callable[[Any], object]) -> None:
     """Follows the layers from now on, in each graph that the function picks. Does not import Keras."""
-    if keras := sys.modules.get("keras"):
+    keras = sys.modules.get("keras")
+    if keras and hasattr(keras.layers.Layer, "_open_name_scope"):  # which is private, and may go
         _replace_scopes(keras.layers.Layer, is_followed)
 
 

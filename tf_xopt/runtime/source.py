@@ -43,6 +43,7 @@ class Source:
     ) -> None:
         self.concrete, self.is_compiled = concrete, is_compiled
         self._graph_def = concrete.graph.as_graph_def(add_shapes=True)
+        tf_internals.note_traced_names(concrete.graph, self._graph_def.library)
         self._effects = [op.name for op in concrete.graph.control_outputs]
         self._mark_draws(must_run=not has_one_plan and not is_compiled)
         self._importer = Importer(self._graph_def.library, SourceLines(concrete).locate, unknown_dim)

@@ -187,6 +187,22 @@ def nested_graphs(graph: Any) -> dict[str, Any]:
     return found
 
 
+def note_traced_names(graph: Any, library: Any) -> None:
+    """Gives each node that a function has renamed its traced name, in the debugging information.
+
+    A function numbers a node whose name one of its results has taken, as differentiating it brings about.
+    """
+    graphs = nested_graphs(graph)
+    for function in library.function:
+        if traced := graphs.get(function.signature.name):
+            parameters = {tensor.op for tensor in traced.inputs}
+            for node, op in zip(
+                function.node_def, (op for op in traced.get_operations() if op not in parameters)
+            ):
+                if node.name != op.name and node.name.startswith(f"{op.name}_"):
+                    node.experimental_debug_info.original_node_names[:] = [op.name]
+
+
 def note_call(concrete: Concrete) -> None:
     """Tells tapes and the enclosing graph what a stock call would."""
     graph = tf.compat.v1.get_default_graph()
@@ -325,6 +341,13 @@ def _flat_type(function_def: Any) -> Any:
 def call_raw(concrete: Concrete, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Calls with flat tensors, unseen by tapes."""
     return list(concrete._inference_function.call_flat(*inputs) or ())
+
+
+def call_on_this_thread(concrete: Concrete, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Like an eager `call_raw`. It needs no other thread, except for a branch or a lowered loop."""
+    with stop_recording():
+        dtypes = [output.dtype for output in flat_outputs(concrete)]
+        return list(tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=concrete) or ())
 
 
 def mark_as_writing(call: Any) -> None:

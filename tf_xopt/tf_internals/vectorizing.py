@@ -34,7 +34,7 @@ def set_converter(op: Any, convert: Callable[[Batch], Sequence[Tensor]]) -> None
 
 
 def unset_converter(op: Any) -> None:
-    vars(op).pop("pfor_converter", None)
+    del op.pfor_converter
 
 
 def call_for_all(concrete: Concrete, batch: Batch) -> tuple[list[Tensor], list[Any]]:

@@ -9,11 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_xopt.frontends.dispatch import trace_of
 from tf_xopt.frontends.function import function
 from tf_xopt.frontends.refusals import raising_refusals
-from tf_xopt.frontends.unwrapped import unwrapped_refusals
-from tf_xopt.runtime.keras_layers import follow_layers
 
 # How Keras traces each step. A model has `{kind}_step`, `make_{kind}_function` and `{kind}_function`.
 _AS_IN_KERAS = {"autograph": False, "reduce_retracing": True}
@@ -72,8 +69,7 @@ class Step:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with unwrapped_refusals():
-            return self.function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function.explain(*args, **kwargs)
@@ -82,7 +78,6 @@ class Step:
 def step_of(model: Any, kind: str) -> Step:
     """The model's own if it is optimised, and else one with the default options."""
     method = getattr(model, f"{kind}_step")
-    follow_layers(trace_of)
     return method if isinstance(method, Step) else Step(function(method, **_TRACING[kind]))
 
 
