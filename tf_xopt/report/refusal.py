@@ -35,8 +35,9 @@ def function_name(name: str) -> str:
 
 
 def raise_the_limit(smallest: int, is_coarse: bool = False) -> str:
-    works = "was found to work" if is_coarse else "would work"
-    return f"Raise memory_limit. The smallest limit that {works} is {format_size(smallest)}"
+    if is_coarse:
+        return f"Raise memory_limit. A lower one may work, but the smallest limit found is {format_size(smallest)}"
+    return f"Raise memory_limit. The smallest limit that would work is {format_size(smallest)}"
 
 
 def with_smallest_limit(error: MemoryLimitError, smallest: int) -> MemoryLimitError:
@@ -66,7 +67,7 @@ class Excess:
         return f"it needs {self._over}. {cause}{names.at(culprit.origin.locate())}{advice}"
 
     def error(self) -> MemoryLimitError:
-        problem = f"The leanest plan for {function_name(self.written.name)} needs {self._over}"
+        problem = f"The leanest plan found for {function_name(self.written.name)} needs {self._over}"
         remedies, causes = [*self._smaller_tensors(), self._raise_the_limit], self._causes()
         for rows in range(_MOST_ROWS, -1, -1):
             table = ["At its peak it holds:", *self._table(rows), ""] if rows else []
