@@ -237,3 +237,12 @@ def test_variables_that_are_read_in_loops_branches_and_lookups(wrap):
         return list(map(tf.convert_to_tensor, gradients(fn, X, variables=[weights, *tables])[1]))
 
     assert_close(dense(wrap(fn)), dense(fn), 1e-7)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: tf.tanh(tf.boolean_mask(x, x[:, 0] > 0)), lambda x: tf.map_fn(tf.sin, x)],
+    ids=["mask", "loop"],
+)
+def test_small_gradients_that_stock_xla_cannot_take_from_outside(fn):
+    assert_same_gradients(tf_xopt.function(autograph=False), fn, X)

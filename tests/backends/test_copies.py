@@ -157,4 +157,4 @@ def test_the_holes_of_an_operand_that_each_trip_widens_decide_whether_loops_nest
 
     specs = [tf.TensorSpec([4001, 64], "float16")] * 2
     rewritten = quietly(plan, fn, *specs, jit_compile=False, memory_limit=limit)
-    assert ("within that" in str(rewritten.report)) == is_nested
+    assert ("inside a loop" in str(rewritten.report)) == is_nested

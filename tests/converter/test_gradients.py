@@ -85,6 +85,42 @@ def test_weights_lookups_and_custom_gradients(stored):
     assert_close(got, want, 1e-8)
 
 
+def test_the_sizes_of_results_follow_from_those_of_inputs(stored):
+    w = tf.Variable(W)
+
+    def fn(x):
+        wide = tf.reshape(tf.tanh(x @ w)[:, :, None] * tf.range(100.0, dtype=x.dtype), [tf.shape(x)[0], 300])
+        return tf.concat([tf.reshape(wide @ tf.ones([300, 6], x.dtype), [-1, 3]), x[1:]], 0)
+
+    stock, ours = stored(fn, w=w)
+    for x in (X, X[:7]):
+        assert_close(gradients(ours.f, x, [ours.w]), gradients(stock.f, x, [stock.w]), 1e-8)
+
+
+@pytest.mark.parametrize("spec", [OPEN, tf.TensorSpec(X.shape, X.dtype)], ids=["open", "known"])
+def test_a_result_whose_size_depends_on_data(stored, spec):
+    w = tf.Variable(W)
+    stock, ours = stored(lambda x: tf.tanh(tf.boolean_mask(x @ w, x[:, 0] > 0)), "1GB", spec, w=w)
+    assert_close(gradients(ours.f, X, [ours.w]), gradients(stock.f, X, [stock.w]), 1e-8)
+
+
+def test_words_that_are_looked_up_in_a_table_and_an_embedding(stored):
+    keys = tf.lookup.KeyValueTensorInitializer(list("abc"), tf.range(3, dtype=tf.int64))
+    table, rows = tf.lookup.StaticHashTable(keys, 3), tf.Variable(U[:4])
+
+    def fn(lines):
+        ids = table.lookup(tf.strings.split(lines).to_sparse())
+        return attend(tf.nn.safe_embedding_lookup_sparse(rows, ids))
+
+    def gradient(model):
+        with tf.GradientTape() as tape:
+            y = model.f(["a b", "c", "", "b z a"] * 30)
+        return y, tf.convert_to_tensor(tape.gradient(y, model.rows))
+
+    stock, ours = stored(fn, "1GB", tf.TensorSpec([120], tf.string), table=table, rows=rows)
+    assert_close(gradient(ours), gradient(stock), 1e-8)
+
+
 def test_a_gradient_sees_the_draws_of_its_forward_pass(stored):
     _, model = stored(lambda x: tf.nn.dropout(attend(x), 0.5) * x)
     with tf.GradientTape() as tape:
@@ -201,10 +237,12 @@ def test_a_bare_graph_keeps_its_custom_gradients_unless_it_is_split(limit, jit):
 
 
 @pytest.mark.parametrize("limit", ["3MB", "1GB"])
-def test_a_convolution_that_is_pinned_to_the_cpu(stored, limit):
+def test_a_loop_and_a_convolution_that_is_pinned_to_the_cpu_run_in_a_session(stored, limit):
+    """Where Grappler sees the inside of a compiled function."""
     w = tf.Variable(normal(3, 3, 3, 32))
 
     def fn(x):
+        x *= tf.while_loop(lambda *_: True, lambda s: [tf.cos(s)], [x[0, 0, 0]], maximum_iterations=2)[0]
         with tf.device("/CPU:0"):
             return tf.reduce_mean(
                 tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, w, 1, "SAME"), tf.ones([32]))), [1, 2]

@@ -276,10 +276,17 @@ def lookup_tables(way):
 @behaviour
 def first_calls_from_threads(way):
     f = way.function(attend)
-    outer = way.caller(lambda x: f(x) * 2)
     inputs = [X[: ROWS - way.is_open * (i % 2)] + i for i in range(4)]
+    # TensorFlow itself is not safe when several threads differentiate one plain function at once.
     with ThreadPoolExecutor(4 if way.is_ours else 1) as pool:
-        return list(pool.map(lambda x: gradient(outer, x), inputs))
+        return list(pool.map(lambda x: gradient(way.caller(lambda x: f(x) * 2), x), inputs))
+
+
+@behaviour
+def in_a_compiled_function(way):
+    f = way.function(attend)
+    step = tf.function(lambda x: gradient(f, x), autograph=False, jit_compile=True)
+    return way.caller(lambda x: step(tf.ensure_shape(x, X.shape)))(X)
 
 
 @behaviour

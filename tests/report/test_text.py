@@ -121,3 +121,9 @@ def test_repeated_layers_share_a_name(layers, folded):
 def test_a_short_name_keeps_the_layer():
     name = "gradient_tape/model/encoder/my_block/dropout_3/stateless_dropout/SelectV2"
     assert names.short(name, 48) == "gradient_tape/.../my_block/dropout_3/SelectV2"
+
+
+def test_a_small_plan_that_the_limit_slows_is_not_said_to_be_the_best():
+    points = Spec([300, 3]), Spec([300, 3]), Spec([300, 1])
+    report = tf_xopt.function(kernel_product, memory_limit="50KB", jit_compile=False).explain(*points)
+    assert "times as long" in lead(report) and "A higher limit would need fewer tiles" in lead(report)

@@ -23,7 +23,7 @@ from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.graph import steering
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph
-from tf_xopt.graph.subgraphs import has_branches, unlowered
+from tf_xopt.graph.subgraphs import has_branches, has_loops, unlowered
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.runtime import devices, memory_check
 from tf_xopt.runtime.buffers import Caller
@@ -70,6 +70,7 @@ class Program:
         self._derivatives: dict[Watched, Program | None] = {}
         outcome = self.outcome
         self._is_compiled, self._is_worth_running = outcome.is_compiled, outcome.is_worth_running
+        self._has_loops = has_loops(graph)
         self._draws = not outcome.is_compiled and draws_in(outcome.graph)
 
     def forget_graphs(self) -> None:
@@ -246,6 +247,8 @@ class Program:
             return True
         if generators and (self._draws or derivative._draws):  # TensorFlow's kernels have their own
             return False
+        if self._is_compiled and (self._has_loops or not derivative._is_compiled):
+            return False  # XLA can hand neither a loop's lists nor a selection to another function
         return not self._is_worth_running and not derivative._is_worth_running
 
     def _plan_saving(self, keys: tuple[Key, ...]) -> Checked:

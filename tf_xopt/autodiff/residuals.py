@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tf_xopt.graph.attributes import Literal
 from tf_xopt.graph.ir import PARAMETER, SIZED_BY_DATA, Graph, Node, Value, behind_identities, post_order
-from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.graph.rewriter import Rewriter, replace_where
 from tf_xopt.options import overlay
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.marking import meeting_candidates
@@ -71,11 +71,29 @@ class Backward:
         return forward if is_sized else overlay(forward, Options(jit_compile=False))
 
 
-def backward_part(joint: Graph, order: int, available: Collection[Key], input_count: int) -> Backward | None:
-    """Takes the forward pass's stateful ops out of a graph of it and its gradient.
+def with_gathers_as_reads(graph: Graph) -> Graph:
+    """Rows of a variable are then taken from its value, which can be saved in their place."""
 
-    The forward function has `input_count` parameters, which come first. Returns None if the gradient needs
-    something from those ops that is not available, or must not be computed apart from them.
+    def gather(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
+        (handle, indices), types = inputs, [node.output.type]
+        whole = rewriter.add("ReadVariableOp", [handle], dtype=node.output.dtype).output
+        if node.op == "ResourceGatherNd":
+            return rewriter.add("GatherNd", [whole, indices], types)
+        batch_dims = node.attrs["batch_dims"]
+        return rewriter.add(
+            "GatherV2", [whole, indices, rewriter.ints(batch_dims)], types, batch_dims=batch_dims
+        )
+
+    return replace_where(graph, lambda node: node.op in ("ResourceGather", "ResourceGatherNd"), gather)
+
+
+def backward_part(
+    joint: Graph, order: int, is_available: Callable[[Key], bool], is_repeated: Callable[[Node], bool]
+) -> Backward | None:
+    """Takes the forward pass's stateful ops out of a graph of it and its gradient, but for those to repeat.
+
+    Returns None if the gradient needs something from them that is not available, or must not be
+    computed apart from them.
     """
     joint = hoist_reads(joint)
 
@@ -88,7 +106,8 @@ def backward_part(joint: Graph, order: int, available: Collection[Key], input_co
         return "/".join(parts[2 * order :]) if set(parts[: 2 * order : 2]) == {FORWARD} else None
 
     def is_saved(node: Node) -> bool:
-        return not node.is_pure and node.op != PARAMETER and in_users_terms(node) is not None
+        is_stateful = not node.is_pure and node.op != PARAMETER
+        return is_stateful and in_users_terms(node) is not None and not is_repeated(node)
 
     def needs(node: Node) -> list[Node]:
         if is_saved(node) or (node.outputs and all(value.contents is not None for value in node.outputs)):
@@ -114,14 +133,11 @@ def backward_part(joint: Graph, order: int, available: Collection[Key], input_co
         elif is_saved(node):
             for value in (value for value in node.outputs if value in read):
                 reads.append(_key(joint, value, in_users_terms(node) or ""))
-                if reads[-1] not in available:
+                if not is_available(reads[-1]):
                     return None
                 rewriter.values[value] = rewriter.parameter(value.type)
         else:
             rewriter.replace(node, rewriter.copy(node, [rewriter.values[value] for value in node.inputs]))
-    for parameter in rewriter.parameters[input_count:]:
-        if parameter.dtype.is_plain and not parameter.is_static:
-            parameter.node.attrs = {SIZED_BY_DATA: True}
     return Backward(rewriter.result(), reads)
 
 

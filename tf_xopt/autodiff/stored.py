@@ -22,7 +22,7 @@ from tf_xopt.graph.types import RESOURCE
 from tf_xopt.options import overlay
 from tf_xopt.pipeline import Outcome
 from tf_xopt.proto.options_pb2 import Options
-from tf_xopt.rules.state import may_write
+from tf_xopt.rules.state import is_repeatable, may_write
 from tf_xopt.sizes import format_size
 
 Plan = Callable[[Graph, Options], Outcome]
@@ -106,10 +106,10 @@ def _with_backward(
             f"TensorFlow cannot differentiate it ({str(error).partition('. ')[0][:200]})"
         ) from None
     joint_arguments = gradient.arguments(arguments, graph)
-    if (backward := gradient.backward(joint_arguments, residuals.offered(graph))) is None:
-        raise NoGradientError(residuals.NO_DERIVATIVE)
     # With no write in the function, the value that it read can be read beside it.
-    is_constant = not any(map(may_write, graph.nodes))
+    is_constant = not any(may_write(node) and not is_repeatable(node) for node in graph.nodes)
+    if (backward := gradient.backward(joint_arguments, residuals.offered(graph), is_constant)) is None:
+        raise NoGradientError(residuals.NO_DERIVATIVE)
     keys = [key for key in backward.reads if key.variable < 0 or not is_constant]
     operands = [
         *((From.INPUT, i) for i in range(len(arguments))),

@@ -17,7 +17,7 @@ from tf_xopt import tf_internals
 from tf_xopt.autodiff import residuals
 from tf_xopt.autodiff.residuals import Backward, Key
 from tf_xopt.graph.importer import Argument
-from tf_xopt.graph.ir import Graph
+from tf_xopt.graph.ir import SIZED_BY_DATA, Graph
 from tf_xopt.runtime.source import Source
 from tf_xopt.tf_internals import Concrete, Tensor, tapes
 
@@ -31,10 +31,8 @@ class Traced:
 
     order = 0
 
-    def __init__(
-        self, source: Source, unknown_dim: int, call_planned: CallPlanned = tf_internals.call_stock_flat
-    ) -> None:
-        self.source, self.call_planned, self._unknown_dim = source, call_planned, unknown_dim
+    def __init__(self, source: Source, call_planned: CallPlanned = tf_internals.call_stock_flat) -> None:
+        self.source, self.call_planned = source, call_planned
         concrete = source.concrete
         first = len(concrete.graph.inputs) - len(concrete.captured_inputs)
         self.captured: Mapping[int, Tensor] = dict(enumerate(concrete.captured_inputs, first))
@@ -74,8 +72,7 @@ class Gradient(Traced):
         like += [(_any_size_of(results[i]), None) for i in self.flowing]
         with tapes.for_xla(concrete) if is_compiled else contextlib.nullcontext():
             traced = tf_internals.build_function(f"{concrete.graph.name}_gradient", like, body, is_compiled)
-        source = Source(traced, is_compiled, forward._unknown_dim)
-        super().__init__(source, forward._unknown_dim, forward.call_planned)
+        super().__init__(Source(traced, is_compiled), forward.call_planned)
         self.order, self.lock = forward.order + 1, forward.lock
         self.captured = {**forward.captured, **self.captured}
         self.connected = [i for i, gradient in enumerate(self._structure) if gradient is not None]
@@ -84,13 +81,31 @@ class Gradient(Traced):
         """What is known of the parameters, where the forward function is this graph of these arguments."""
         parameters = self.source.concrete.graph.inputs
         captures = self.source.arguments(parameters, {})[len(forward) + len(self.flowing) :]
-        return [*forward, *(Argument(graph.outputs[i].type) for i in self.flowing), *captures]
+        # The graph's types name the open sizes, and so tell which of them the gradients share.
+        inputs = [
+            Argument(value.type, argument.contents) for argument, value in zip(forward, graph.parameters)
+        ]
+        return [*inputs, *(Argument(graph.outputs[i].type) for i in self.flowing), *captures]
 
-    def backward(self, arguments: Sequence[Argument], available: Collection[Key]) -> Backward | None:
-        """The graph to plan, which reads some of these saved values. None if they are not enough."""
-        return residuals.backward_part(
-            self.source.graph(arguments), self.order, available, len(self._structure)
+    def backward(
+        self, arguments: Sequence[Argument], saved: Collection[Key], has_variables: bool = False
+    ) -> Backward | None:
+        """The graph to plan, which reads some of these saved values. None if they are not enough.
+
+        With `has_variables` it may read any variable's value too. It then looks up again what the forward
+        pass looked up in a variable, or in a table where the size depends on data.
+        """
+        joint = self.source.graph(arguments)
+        backward = residuals.backward_part(
+            residuals.with_gathers_as_reads(joint) if has_variables else joint,
+            self.order,
+            lambda key: key in saved or (has_variables and key.variable >= 0),
+            lambda node: has_variables and node.op == "LookupTableFindV2" and not node.output.is_static,
         )
+        for parameter in backward.graph.parameters[len(self._structure) :] if backward else ():
+            if parameter.dtype.is_plain and not parameter.is_static:
+                parameter.node.attrs = {SIZED_BY_DATA: True}
+        return backward
 
     def operands(
         self, inputs: Sequence[Tensor], outputs: Sequence[Any], upstream: Sequence[Any]

@@ -44,13 +44,13 @@ class Library:
         except Exception as error:
             return f"tf.saved_model.load cannot read the model ({str(error).partition('. ')[0][:200]})"
 
-    def traced(self, name: str, is_compiled: bool, unknown_dim: int) -> Traced:
+    def traced(self, name: str, is_compiled: bool) -> Traced:
         """The function as it was, for its gradient."""
         if name not in self._objects.concrete_functions:
             raise NoGradientError("no saved object has the function")
         if isinstance(self._loaded, str):
             raise NoGradientError(self._loaded)
-        return Traced(Source(self._loaded[name], is_compiled, unknown_dim), unknown_dim)
+        return Traced(Source(self._loaded[name], is_compiled))
 
     def replace(self, name: str, stored: Stored, types: Sequence[TensorType], pins: Sequence[bool]) -> None:
         """The arguments that `pins` marks are checked against their types."""

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from tf_xopt import pipeline
-from tf_xopt.autodiff.stored import Stored, plan_stored
+from tf_xopt.autodiff.stored import NOT_ASKED, Stored, plan_stored
 from tf_xopt.converter import graph_def as graph_defs
 from tf_xopt.converter.functions import Library, as_callee
 from tf_xopt.graph import attributes
@@ -26,7 +26,7 @@ from tf_xopt.options import nearest, overlay
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.report import Report
-from tf_xopt.report.summary import amended
+from tf_xopt.report.summary import amended, warnings_in
 from tf_xopt.rules.state import has_sequence, is_repeatable
 from tf_xopt.runtime import memory_check
 from tf_xopt.sizes import format_size
@@ -162,7 +162,7 @@ class _Converter:
             return pipeline.unchanged(key, f"{name!r} has an op that is not registered", options)
         graph = replace(self._importer.library_function(name, types, options.jit_compile), name=key, attrs={})
         arguments = [Argument(value.type) for value in graph.parameters]
-        trace = functools.partial(self._library.traced, name, options.jit_compile, options.max_unknown_dim)
+        trace = functools.partial(self._library.traced, name, options.jit_compile)
         stored = plan_stored(graph, arguments, trace, _plan, options)
         report = memory_check.for_a_file(stored.forward.report, options)
         if not stored.is_worth_storing and not _must_be_compiled(stored.forward, options):
@@ -251,12 +251,22 @@ def _must_be_compiled(outcome: pipeline.Outcome, options: Options) -> bool:
 
 
 def _gradient_entries(stored: Stored) -> list[Entry]:
+    def entry(kind: Entry.Kind, message: str) -> Entry:
+        return Entry(kind=kind, pass_name="gradient", message=message)
+
     if stored.backward:
-        peak = format_size(stored.backward.outcome.report.peak_bytes_after)
-        message = f"stored a rewritten gradient, with a peak of {peak}"
-        return [Entry(kind=Entry.REWRITTEN, pass_name="gradient", message=message)]
-    message = f"no rewritten gradient is stored: {stored.obstacle}"
-    return [Entry(kind=Entry.LEFT_ALONE, pass_name="gradient", message=message)] if stored.obstacle else []
+        report = stored.backward.outcome.report
+        return [
+            entry(
+                Entry.REWRITTEN,
+                f"stored a rewritten gradient, with a peak of {format_size(report.peak_bytes_after)}",
+            ),
+            *(entry(Entry.WARNING, f"in the gradient, {message}") for message in warnings_in(report)),
+        ]
+    if stored.obstacle in ("", NOT_ASKED):
+        return []
+    advice = "If the model is only to be served, pass --store_gradients=false"
+    return [entry(Entry.WARNING, f"no gradient is stored for fine-tuning: {stored.obstacle}. {advice}")]
 
 
 def _by_tensor(meta_graph: Any, shapes: graph_defs.Shapes) -> graph_defs.Shapes:

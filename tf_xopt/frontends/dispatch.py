@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_xopt import pipeline, tf_internals
 from tf_xopt.autodiff.program import Program
 from tf_xopt.autodiff.traces import Traced
-from tf_xopt.errors import XoptWarning
+from tf_xopt.errors import MemoryLimitError, XoptWarning
 from tf_xopt.frontends import run_time
 from tf_xopt.frontends.buckets import Buckets
 from tf_xopt.frontends.plans import Plans
@@ -96,8 +96,12 @@ class Dispatcher:
 
     @functools.cached_property
     def _traced(self) -> Traced:
-        options = self._options
-        return Traced(self._source, options.max_unknown_dim, functools.partial(_call_planned, options))
+        return Traced(self._source, functools.partial(_call_planned, self._options))
+
+    @functools.cached_property
+    def _for_xla(self) -> Dispatcher:
+        """For a compiled caller, which compiles all that it calls."""
+        return Dispatcher(self._concrete, Trace(overlay(self._options, Options(jit_compile=True))))
 
     @property
     def _takes_small_integers(self) -> bool:
@@ -156,6 +160,8 @@ class Dispatcher:
         graphs = list(tf_internals.enclosing_graphs())
         outer, trace = next(((g, trace_of(g)) for g in graphs if trace_of(g)), (None, None))
         is_compiled = tf_internals.is_being_compiled() if _caller.is_compiled is None else _caller.is_compiled
+        if is_compiled and not self._options.jit_compile and outer is None:
+            return self._for_xla._call_in_graph(inputs)
         is_sized = not any(_is_unsized(inputs[i]) for i in self._unsized)
         is_inlined = is_sized or (outer is not None and any(map(_is_unsized, outer.inputs)))
         # Sizes that the enclosing function's own arguments do not settle only show when it runs.
@@ -248,20 +254,20 @@ class Dispatcher:
 
     def saved(self) -> Concrete:
         """Like `shown`, for `tf.saved_model.save`."""
-        if not self.is_plannable():
-            if self._options.memory_limit:
-                message = (
-                    f"tf_xopt: {self._concrete.graph.name} is saved as written, with no memory limit, as its "
-                    "sizes are unknown. Give it max_unknown_dim, or a signature that settles them"
-                )
-                warnings.warn(message, XoptWarning, stacklevel=2)
-            return self._concrete
         try:
             if not self._is_off and (form := self.saved_form(self._concrete.graph.inputs)).is_rewritten:
                 tf_internals.replace_call(form.twin, self)
                 return form.twin
         except UnreadableError as error:
             self._give_up(error)
+        except MemoryLimitError:
+            if self.is_plannable():
+                raise
+            message = (
+                f"tf_xopt: {self._concrete.graph.name} is saved as written, with no memory limit, as its "
+                "sizes are unknown. Give it max_unknown_dim, or a signature that settles them"
+            )
+            warnings.warn(message, XoptWarning, stacklevel=2)
         return self._concrete
 
     def compilable(self, inputs: Sequence[Tensor]) -> Concrete:

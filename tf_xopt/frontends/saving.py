@@ -16,6 +16,7 @@ from tf_xopt.autodiff.traces import Traced
 from tf_xopt.errors import XoptWarning
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import Graph
+from tf_xopt.graph.subgraphs import has_loops
 from tf_xopt.options import overlay
 from tf_xopt.pipeline import Outcome
 from tf_xopt.proto.options_pb2 import Options
@@ -37,7 +38,9 @@ class SavedForm:
             options = overlay(options, Options(store_gradients=False))
         self._source, self._count = traced.source, len(graph.outputs)
         self._stored = plan_stored(graph, arguments, lambda: traced, plan, options)
-        self.is_rewritten = self._stored.is_worth_storing
+        # As written, it would be compiled whole, and so would a gradient that is handed its loops' lists.
+        would_fail = self._source.is_compiled and (has_loops(graph) or not self.is_compiled)
+        self.is_rewritten = self._stored.is_worth_storing or would_fail
         if self.is_rewritten and self._stored.obstacle not in ("", NOT_ASKED):
             message = f"tf_xopt: {graph.name} is saved without a gradient: {self._stored.obstacle}"
             warnings.warn(message, XoptWarning, stacklevel=2)

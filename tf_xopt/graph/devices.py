@@ -5,8 +5,7 @@ from collections import defaultdict
 
 import tensorflow as tf
 
-from tf_xopt.graph.ir import Graph, Node, Value
-from tf_xopt.graph.rewriter import Rewriter, map_subgraphs, replace_where
+from tf_xopt.graph.ir import Graph
 
 
 def replica_devices(graph: Graph) -> set[str]:
@@ -23,18 +22,3 @@ def replica_devices(graph: Graph) -> set[str]:
 def _parse(name: str) -> tuple[str, tuple[int, int]]:
     spec = tf.DeviceSpec.from_string(name)
     return (spec.device_type or "").upper(), (spec.task or 0, spec.device_index or 0)
-
-
-def unplaced(graph: Graph) -> Graph:
-    """For a graph that is compiled, and so runs on its caller's device.
-
-    Grappler takes an op that names a device for the executor's, and fuses it into one that XLA lacks.
-    """
-
-    def copy(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
-        new = rewriter.copy(node, inputs)
-        new.device = ""
-        return new
-
-    nested = map_subgraphs(graph, lambda _, subgraph: unplaced(subgraph))
-    return replace_where(nested, lambda node: bool(node.device), copy)

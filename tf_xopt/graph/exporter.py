@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tf_xopt.graph import attributes, registry
 from tf_xopt.graph.attributes import Literal, ShapeAttr
-from tf_xopt.graph.devices import unplaced
 from tf_xopt.graph.ir import MUST_COMPILE, PARAMETER, Graph, Node, Value
+from tf_xopt.graph.subgraphs import for_xla
 
 _COLOCATION = "_class"
 
@@ -161,7 +161,7 @@ class _Writer:
     def function(self, graph: Graph) -> str:
         """Writes a nested graph to the library, under a name that follows from its content."""
         if graph not in self._function_names:
-            function = self._function_def(unplaced(graph) if graph.attrs.get(MUST_COMPILE) else graph)
+            function = self._function_def(for_xla(graph) if graph.attrs.get(MUST_COMPILE) else graph)
             digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:16]
             name = function.signature.name = f"xopt_{re.sub(r'[^A-Za-z0-9_]', '_', graph.name)}_{digest}"
             if name not in self._written:

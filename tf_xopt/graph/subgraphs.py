@@ -8,7 +8,7 @@ from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import BRANCH_OPS, MUST_COMPILE, WHILE_OPS, Graph, Node, Value, behind_identities
 from tf_xopt.graph.loops import ORIGINAL_RESULTS
 from tf_xopt.graph.ops import Builder
-from tf_xopt.graph.rewriter import Rewriter, replace_marked
+from tf_xopt.graph.rewriter import Rewriter, map_subgraphs, replace_marked, replace_where
 
 _LOWERED = "_lower_using_switch_merge"
 
@@ -20,6 +20,10 @@ def has_branches(graph: Graph) -> bool:
     )
 
 
+def has_loops(graph: Graph) -> bool:
+    return any(node.op in WHILE_OPS for inner in graph.walk() for node in inner.nodes)
+
+
 def unlowered(graph: Graph) -> Graph:
     """The executor runs its loops and branches as calls, and not as Switch and Merge ops."""
 
@@ -27,6 +31,24 @@ def unlowered(graph: Graph) -> Graph:
         return rewriter.copy(node, inputs, {key: attr for key, attr in node.attrs.items() if key != _LOWERED})
 
     return replace_marked(graph, _LOWERED, copy)
+
+
+def for_xla(graph: Graph) -> Graph:
+    """Without the marks that have Grappler turn its ops into ones that XLA lacks.
+
+    Grappler lowers a marked loop, and fuses an op that names a device. XLA runs all on its caller's device.
+    """
+    return _unplaced(unlowered(graph))
+
+
+def _unplaced(graph: Graph) -> Graph:
+    def copy(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
+        new = rewriter.copy(node, inputs)
+        new.device = ""
+        return new
+
+    nested = map_subgraphs(graph, lambda _, subgraph: _unplaced(subgraph))
+    return replace_where(nested, lambda node: bool(node.device), copy)
 
 
 def with_more_operands(

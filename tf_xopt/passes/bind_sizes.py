@@ -14,7 +14,6 @@ from tf_xopt.graph.extents import (
     Size,
     Unknown,
     has_extents,
-    unknowns_in,
 )
 from tf_xopt.graph.ir import EXTENTS, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.ops import Builder
@@ -39,16 +38,23 @@ def run(graph: Graph, context: Context) -> Graph:
     for value in inputs:
         x = rewriter.values[value]
         rewriter.stand_for(value.node)
-        dims = [next(iter(unknowns_in([n])), None) for n in value.shape]
+        dims, actual = list(map(_plain_unknown, value.shape)), _dimensions(rewriter, x)
         named = [unknown for unknown in dims if unknown]
         is_repeated = len(set(named) - set(sizes)) < len(named)
-        for unknown, size in zip(dims, _dimensions(rewriter, x)):
+        for unknown, size in zip(dims, actual):
             if unknown:
                 sizes.setdefault(unknown, size)
         if is_repeated:  # the plan takes some sizes to be equal, so it must fail if they are not
-            shape = rewriter.vector([sizes[u] if u else n for u, n in zip(dims, value.shape)], INT64)
+            given = (size if isinstance(n, Extent) else n for n, size in zip(value.shape, actual))
+            shape = rewriter.vector([sizes[u] if u else n for u, n in zip(dims, given)], INT64)
             rewriter.values[value] = rewriter.add("Reshape", [x, shape], [value.type]).output
     return _bound(rewriter, sizes, {value.node for value in inputs})
+
+
+def _plain_unknown(size: Size) -> Unknown | None:
+    """None for a size that follows from others, as that of a result's gradient can."""
+    unknowns = list(size.unknowns.elements()) if isinstance(size, Extent) and size.coefficient == 1 else []
+    return unknowns[0] if len(unknowns) == 1 and not unknowns[0].op else None
 
 
 def _dimensions(builder: Builder, x: Value) -> Sequence[Value]:

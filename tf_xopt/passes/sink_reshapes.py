@@ -63,7 +63,7 @@ def _sink(graph: Graph, context: Context) -> Graph:
     result = rewriter.run(visit)
     if sum(_is_in_the_way(result, node) for node in result.nodes) >= len(reshapes):
         return graph
-    context.rewrote(f"moved reshapes past {len(moved)} ops", moved[0] if moved else None)
+    context.rewrote(f"moved reshapes past {len(moved)} of the ops", moved[0] if moved else None)
     return result
 
 

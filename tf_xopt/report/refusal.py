@@ -36,7 +36,8 @@ def function_name(name: str) -> str:
 
 def raise_the_limit(smallest: int, is_coarse: bool = False) -> str:
     if is_coarse:
-        return f"Raise memory_limit. A lower one may work, but the smallest limit found is {format_size(smallest)}"
+        size = format_size(smallest)
+        return f"Raise memory_limit. A lower one may work, but the smallest limit found is {size}"
     return f"Raise memory_limit. The smallest limit that would work is {format_size(smallest)}"
 
 

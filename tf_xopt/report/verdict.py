@@ -80,6 +80,9 @@ def _on_the_limit(report: Report, points: Sequence[TradeOff]) -> Iterator[str]:
         yield 'Give known sizes to what the notes marked "[limit]" name, as the limit does not cover that'
     own = next((point for point in points if point.memory_limit == report.memory_limit), None)
     if own is None:
+        is_slower = report.seconds_after > _AS_FAST * report.seconds_before + _UNNOTICED_SECONDS
+        if is_slower and report.verdict == Report.FITS and report.counted_bytes_before > report.memory_limit:
+            yield "A higher limit would need fewer tiles, and may be faster"
         return
     best = min(point.seconds for point in points)
     enough = next(point for point in points if point.seconds <= _AS_FAST * best)

@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from tf_xopt import pipeline, tf_internals
 from tf_xopt.graph import attributes, registry
-from tf_xopt.graph.devices import unplaced
 from tf_xopt.graph.exporter import Exported, export, without_parameters
 from tf_xopt.graph.extents import Bounded
 from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.ir import Graph, post_order
+from tf_xopt.graph.subgraphs import for_xla
 from tf_xopt.graph.types import DType, TensorType, known_dims, refined, shape_from
 from tf_xopt.rules.state import has_sequence
 from tf_xopt.runtime.source_lines import SourceLines
@@ -136,7 +136,7 @@ def runnable(
 
     The functions that it names without holding them are the lender's, or else the original's.
     """
-    exported = export(unplaced(graph) if is_compiled else graph)
+    exported = export(for_xla(graph) if is_compiled else graph)
     originals = original.graph.inputs if original else like
 
     def body(inputs: list[Tensor]) -> tuple[list[Tensor], list[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ def set_converter(op: Any, convert: Callable[[Batch], Sequence[Tensor]]) -> None
 
 
 def unset_converter(op: Any) -> None:
-    del op.pfor_converter
+    with contextlib.suppress(AttributeError):  # another thread was first
+        del op.pfor_converter
 
 
 def call_for_all(concrete: Concrete, batch: Batch) -> tuple[list[Tensor], list[Any]]:

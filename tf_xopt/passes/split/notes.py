@@ -62,7 +62,7 @@ def _checkpoints(plan: Plan, depth: int) -> Iterator[Note]:
     if dropped:
         largest, most = max(dropped, key=lambda value: value.nbytes), max(map(runs.__getitem__, dropped))
         message = (
-            f"{'within that, ' if depth else ''}dropped {len(dropped)} of the tensors, "
+            f"{'inside a loop, ' if depth else ''}dropped {len(dropped)} of the tensors, "
             f"{format_size(sum(value.nbytes for value in dropped))} in all, and computed them again from "
             f"checkpoints{f', up to {most - 1} times' if most > 2 else ''}; "
             f"the largest is {largest.describe()}"
@@ -99,10 +99,11 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         results=_names(result.sink.node for result in body.results),
         recomputed=_names(task.node for task in body.order[::-1] if task.node in tiled_before),
     )
+    most = "" if isinstance(left, int) else "up to "
     message = (
-        f"{'within that, ' if depth else ''}cut axis {axis} of {value.describe()}, "
+        f"{'inside a loop, ' if depth else ''}cut axis {axis} of {value.describe()}, "
         f"{format_size(value.nbytes)}, into {details.trips} tiles of {details.tile}"
-        f"{f' and one of {details.remainder}' if details.remainder else ''}"
+        f"{f' and one of {most}{details.remainder}' if details.remainder else ''}"
         f"{f', each with a halo of {window.halo}' if window.halo > 0 else ''}, "
         f"to compute {_listed(details.results)}"
         f"{f'; recomputes {_listed(details.recomputed)}' if details.recomputed else ''}"

@@ -296,7 +296,7 @@ class _Segments:
         trips = f"{'' if exact_trips(self._tape.forward) else 'up to '}{self._trips} trips"
         recorded = f", {format_size(self._recorded_bytes)} of what cannot be computed again"
         return (
-            f"{'within that, ' if self._level > 1 else ''}cut the {trips} of the loop "
+            f"{'inside a loop, ' if self._level > 1 else ''}cut the {trips} of the loop "
             f"{self._tape.forward.origin.name!r} into {self._count} segments of {self._length}, each run "
             f"again for its gradient. In place of {format_size(self._tape_bytes)} of stacks it keeps "
             f"{format_size((self._count + 1) * self._state_bytes)} of states"
