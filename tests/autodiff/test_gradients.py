@@ -246,3 +246,9 @@ def test_variables_that_are_read_in_loops_branches_and_lookups(wrap):
 )
 def test_small_gradients_that_stock_xla_cannot_take_from_outside(fn):
     assert_same_gradients(tf_xopt.function(autograph=False), fn, X)
+
+
+def test_saved_draws_that_are_over_the_limit_get_a_warning():
+    function = tf_xopt.function(lambda x: tf.nn.dropout(kernel(x, Y), 0.1) @ V, memory_limit=2 * LIMIT)
+    with pytest.warns(tf_xopt.XoptWarning, match=r"hands 24. KB of random draws"):
+        gradients(function, X)

@@ -5,6 +5,7 @@ import json
 import keras
 import pytest
 import tensorflow as tf
+from forcing import always_rewritten
 from harness import (
     assert_computes,
     distances,
@@ -105,3 +106,39 @@ def test_a_keras_model_with_an_unknown_batch(jit):
 def test_without_the_option_the_error_names_it():
     with pytest.raises(tf_xopt.MemoryLimitError, match="--max_unknown_dim"):
         tf_xopt.function(PROGRAMS["rows"], memory_limit="150KB", autograph=False).explain(ROWS)
+
+
+def masked_attention(x, mask):
+    scores = tf.matmul(x, x, transpose_b=True) - 1e3 * tf.cast(mask[:, None] < 0, x.dtype)
+    return tf.nn.softmax(scores) @ x
+
+
+SEVERAL_AXES = {
+    "difference": (lambda x, y: tf.reduce_sum(tf.reduce_max(x - y, 2), 1), [(32, 16, 64)] * 2, 3),
+    "bias": (lambda q, k, b: tf.nn.softmax(q @ tf.transpose(k) + b) @ k, [(50, 8), (37, 8), (50, 37)], 2),
+    "mask": (masked_attention, [(3, 41, 4), (3, 41)], 2),
+    "three": (lambda *xs: tf.reduce_sum(tf.exp(tf.add_n(xs)[..., None] * Y[:, 0]), [1, 2]), [(9, 4)] * 3, 2),
+    "joined": (lambda *xs: tf.reduce_sum(tf.sin(tf.concat(xs, 1)), 1), [(5, 2, 3), (5, 7, 3), (5, 4, 3)], 3),
+    "broadcast": (lambda x, y: tf.reduce_max(tf.broadcast_to(x, tf.shape(y)) * y, 1), [(4, 9)] * 2, 2),
+    "reshaped": (lambda x, y: tf.reduce_max(tf.reshape(x, tf.shape(y)) * y, 1), [(4, 9), (3, 12)], 2),
+}
+
+
+def for_any_size(name, jit):
+    fn, shapes, open_axes = SEVERAL_AXES[name]
+    specs = [tf.TensorSpec([None] * open_axes + list(shape[open_axes:])) for shape in shapes]
+    with always_rewritten():
+        function = tf_xopt.function(fn, autograph=False, max_unknown_dim=64, jit_compile=jit)
+        return tf.function(lambda *xs: function(*xs), autograph=False).get_concrete_function(*specs)
+
+
+@pytest.mark.parametrize("name", SEVERAL_AXES)
+def test_only_the_axes_that_meet_are_taken_to_be_equal(name, jit):
+    fn, shapes, _ = SEVERAL_AXES[name]
+    args = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    assert_computes(for_any_size(name, jit)(*args), fn, *args)
+
+
+def test_sizes_that_differ_are_an_error_even_if_the_counts_agree(jit):
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        for_any_size("difference", jit)(normal(2, 4, 1), normal(2, 1, 4))

@@ -30,6 +30,7 @@ from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.generators import Generators, draws_in
 from tf_xopt.runtime.memory_check import Checked
 from tf_xopt.runtime.source import Source
+from tf_xopt.sizes import format_size
 from tf_xopt.tf_internals import Concrete, Tensor, placement, pool, tapes, vectorizing
 from tf_xopt.tuning.tuner import tuner_for
 
@@ -39,6 +40,10 @@ _TAKEN_OUT = "this graph was rewritten for running, and has no gradient. Save th
 _NO_THREAD = (
     "calls with unknown sizes hold all of TensorFlow's threads, and its branches need another. Give the "
     "enclosing tf.function full shapes, or raise tf.config.threading.set_inter_op_parallelism_threads"
+)
+_SAVES_TOO_MUCH = (
+    "hands {} of random draws or lookups to the tape around it, which the memory limit does not cover. "
+    "Put the tape inside the function, or draw with stateless ops, as Keras's layers do"
 )
 _STOCK = "_xopt_has_stock_gradient"
 
@@ -253,6 +258,11 @@ class Program:
 
     def _plan_saving(self, keys: tuple[Key, ...]) -> Checked:
         graph = residuals.saving(self._graph, keys) if keys else self._graph
+        size = sum(x.nbytes for key, x in zip(keys[::-1], graph.outputs[::-1]) if key.variable < 0)
+        if 0 < self._options.memory_limit < size:
+            warnings.warn(
+                f"tf_xopt: {self._name} {_SAVES_TOO_MUCH.format(format_size(size))}", XoptWarning, 2
+            )
         return planned(graph, self._options, self._source, self._caller)
 
     def _derivative(self, watched: Watched) -> Program | None:

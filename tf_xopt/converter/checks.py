@@ -56,11 +56,15 @@ class Check:
         shapes = (each.spec.shape for each in self.required)
         return self.feeds is None and any(shape.rank and not shape.is_fully_defined() for shape in shapes)
 
-    def random_feeds(self, unknown_size: int) -> Feeds:
+    def random_feeds(self, unknown_size: int, are_equal: bool) -> Feeds:
+        """Unless they are to be equal, unknown sizes fall by one from axis to axis."""
         rng, feeds = np.random.default_rng(0), {}
         for each in self.required:
             dtype, sizes = each.spec.dtype, each.spec.shape if each.spec.shape.rank else ()
-            shape = [unknown_size if n is None else n for n in sizes]
+            shape = [
+                max(unknown_size - axis * (not are_equal), 1) if n is None else n
+                for axis, n in enumerate(sizes)
+            ]
             values = np.asarray(
                 rng.standard_normal(shape) if is_inexact(dtype) else rng.integers(0, 2, shape)
             )

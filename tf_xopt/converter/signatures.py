@@ -107,7 +107,7 @@ class _Converter:
         self._importer = Importer(self._graph_def.library, unknown_dim=options.max_unknown_dim)
         self._functions = {function.signature.name: function for function in self._graph_def.library.function}
         self._library = Library(meta_graph)
-        self._done: set[str] = set()
+        self._reports: dict[str, Report] = {}  # of the functions that are done
 
     def is_call(self, name: str) -> bool:
         return name in self._nodes and self._nodes[name].op in CALL_OPS
@@ -125,7 +125,7 @@ class _Converter:
         """Rewrites what the signature calls, and the saved object's own functions that it wraps."""
         node = self._nodes[call]
         name, operands = node.attr["f"].func.name, [n for n in node.input if not n.startswith("^")]
-        if name in self._done:
+        if name in self._reports:
             return []
         if name not in self._functions:
             raise ValueError(f"the signature {key!r} calls {name!r}, which is not in the graph")
@@ -140,20 +140,21 @@ class _Converter:
         given = dict(zip(parameters, types))
         for inner in function.node_def if not any(pins) else ():
             callee = inner.attr["f"].func.name if inner.op in CALL_OPS else ""
-            if callee in saved and callee not in self._done and given.keys() >= set(inner.input):
+            if callee in saved and given.keys() >= set(inner.input):
                 own, passed = _declared_types(self._functions[callee]), [given[x] for x in inner.input]
                 # The object's function may take more shapes than its signature does.
                 known = [x if type.dtype == "resource" else type for x, type in zip(passed, own)]
                 if all(a.is_static or not b.is_static for a, b in zip(known, passed)):
-                    report = self._function(key, callee, known, [False] * len(known))
+                    if callee not in self._reports:
+                        self._reports[callee] = self._function(key, callee, known, [False] * len(known))
                     is_all = all(n is inner or n.op in ("Identity", "NoOp") for n in function.node_def)
                     if is_all and list(map(str, known)) == list(map(str, passed)):
-                        self._done.add(name)
-                        return [report]
-        return [self._function(key, name, types, pins)]
+                        self._reports[name] = amended(self._reports[callee], name=key)
+        if name not in self._reports:
+            self._reports[name] = self._function(key, name, types, pins)
+        return [self._reports[name]]
 
     def _function(self, key: str, name: str, types: list[TensorType], pins: list[bool]) -> Report:
-        self._done.add(name)
         marks = self._functions[name].attr
         options = self._options
         if MUST_COMPILE in marks and marks[MUST_COMPILE].b:

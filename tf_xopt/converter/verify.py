@@ -63,11 +63,11 @@ def _compare_at_some_size(
     check: Check, converted: Model, tolerance: float | None, unknown_size: int
 ) -> tuple[list[Output], list[str]]:
     """Unknown sizes are as large as was planned for, or as the original has memory for."""
-    size = unknown_size
+    size, are_equal = unknown_size, False
     while True:
         try:
             with sessions.within_free_memory():
-                feeds = check.random_feeds(size) if check.feeds is None else check.feeds
+                feeds = check.random_feeds(size, are_equal) if check.feeds is None else check.feeds
             outputs = _compare(check, converted, feeds, tolerance)
         except (_OutOfMemory, MemoryError):
             if check.has_free_sizes and size > 1:
@@ -78,6 +78,11 @@ def _compare_at_some_size(
                 f"verifying {check.subject} runs the original, which needs more memory than is free; "
                 f"{'use a larger machine' if is_fixed else 'give smaller --samples'}, or do not verify"
             ) from None
+        except _CannotRun:
+            if are_equal or not check.has_free_sizes:
+                raise
+            are_equal = True
+            continue
         note = f"  Unknown sizes were {size:,} in {check.subject}, to fit the original into memory."
         return outputs, [note] * (size != unknown_size)
 

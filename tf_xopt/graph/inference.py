@@ -116,9 +116,9 @@ def _measure(op: str, value: Value, dtype: DType) -> Contents:
 def _literal(value: Value, substitute: Substitute) -> Literal:
     if value.extents is None:
         return Literal(value.contents)
-    return Literal(
-        np.array([*map(substitute, value.extents)]).astype(value.dtype.numpy).reshape(numbers(value.shape))
-    )
+    # Where a size is left open, a 1 suits any other.
+    sizes = [1 if isinstance(size, Extent) else size for size in map(substitute, value.extents)]
+    return Literal(np.array(sizes).astype(value.dtype.numpy).reshape(numbers(value.shape)))
 
 
 def _from_extents(node: Node) -> Sequence[Contents] | None:
@@ -194,7 +194,8 @@ def _shape_function(op: str, inputs: Sequence[Value], attrs: Attrs, dtypes: list
         shapes = CORRECTIONS[op](inputs, shapes)
     unknowns = unknowns_in(n for value in inputs for n in (*(value.type.shape or ()), *(value.extents or ())))
     # A slice is clamped, so it takes a whole axis only if it does so however long that is.
-    found = probe(unknowns, trial, 2**31 if op == "StridedSlice" else 2000) if unknowns else None
+    largest = 2**31 if op == "StridedSlice" else 2000
+    found = probe(unknowns, trial, largest, by_axis=op != "Reshape") if unknowns else None
     is_shaped = op == "Reshape" or any(value.extents for value in inputs)
     for index, sizes in enumerate(found or ()):
         # An op may take the lesser of a size and a number, so a number counts only if it was given.

@@ -22,6 +22,8 @@ from tf_xopt.graph.subgraphs import with_more_operands
 from tf_xopt.graph.types import INT64, TensorType
 from tf_xopt.passes.context import Context
 
+_NO_SIZE = -2  # a reshape to it fails, under XLA too
+
 
 def inputs_with_extents(graph: Graph) -> list[Value]:
     nodes = (node for node in graph.nodes if node.op in (PARAMETER, "Placeholder"))
@@ -47,6 +49,9 @@ def run(graph: Graph, context: Context) -> Graph:
         if is_repeated:  # the plan takes some sizes to be equal, so it must fail if they are not
             given = (size if isinstance(n, Extent) else n for n, size in zip(value.shape, actual))
             shape = rewriter.vector([sizes[u] if u else n for u, n in zip(dims, given)], INT64)
+            if len(named) > 1:  # the same number of elements is then no proof
+                equal = (rewriter.map("Equal", sizes[u], size) for u, size in zip(dims, actual) if u)
+                shape = rewriter.select(rewriter.fold("LogicalAnd", equal), shape, _NO_SIZE)
             rewriter.values[value] = rewriter.add("Reshape", [x, shape], [value.type]).output
     return _bound(rewriter, sizes, {value.node for value in inputs})
 

@@ -109,10 +109,10 @@ class Peak:
                 return self._largest(live, level)
         node = level.node
         operands = names.head(", ".join(str(x.type) for x in node.inputs), 2 * _TYPE_WIDTH)
+        on = f" on {operands}" * bool(operands)
         origin, size = origin_of(node), format_size(level.working or self.library)
         sentence = (
-            f"{origin.op} {origin.name!r} needs {size} of working memory on {operands}, and cannot be split "
-            "further"
+            f"{origin.op} {origin.name!r} needs {size} of working memory{on}, and cannot be split further"
         )
         return Culprit(sentence, origin)
 

@@ -127,9 +127,9 @@ def page_of(title: str, reports: Iterable[Report]) -> str:
     return page.document(title, [report._fragment(is_whole=True) for report in reports])
 
 
-def amended(report: Report, *entries: Entry, compiled_peak: int | None = None) -> Report:
+def amended(report: Report, *entries: Entry, compiled_peak: int | None = None, name: str = "") -> Report:
     proto = copy.copy(report._known)
-    proto.MergeFrom(report_pb2.Report(entries=entries, compiled_peak_bytes=compiled_peak))
+    proto.MergeFrom(report_pb2.Report(name=name, entries=entries, compiled_peak_bytes=compiled_peak))
     if proto.verdict == proto.FITS and proto.compiled_peak_bytes > proto.memory_limit:
         proto.verdict = proto.OVER_LIMIT
     return Report(proto, report._subject, report._planned_limit)

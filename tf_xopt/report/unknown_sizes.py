@@ -33,7 +33,7 @@ class UnknownSizes:
     def refusal(self, name: str) -> MemoryLimitError:
         problem = f"{function_name(name)} cannot be held to a memory limit without its inputs' sizes"
         remedies = [
-            "Give the inputs full shapes",
+            "Give the inputs full shapes (on the command line, --input_shape)",
             "Or plan for a largest size, with max_unknown_dim (on the command line, --max_unknown_dim)",
         ]
         return refusal(problem, remedies, wrapped(f"These are unknown: {_listed(self.from_inputs)}.", "", 6))
