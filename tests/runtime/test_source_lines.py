@@ -55,11 +55,12 @@ def test_a_custom_gradient_keeps_its_own_line():
     assert lines_of(step, tf.zeros([4]), op="Sin") == ["return tf.sin(upstream)"]
 
 
-def test_a_built_in_layer_has_its_own_name_and_the_line_that_made_it():
+def test_a_built_in_layer_has_its_own_name_and_the_line_that_made_it(monkeypatch):
+    monkeypatch.setattr(SourceLines, "_own_modules", [])  # other tests make layers that could be these
     x = keras.Input((4,))
     shared = keras.layers.Dense(4, name="dense")
     h = keras.layers.Dense(77, name="dense_1")(shared(shared(x)))
-    h = keras.layers.Dense(units=7771)(h)
+    h = keras.layers.Dense(units=7771, name="last")(h)
     model = keras.Model(x, h, name="net")
     model.compile("sgd", "mse")
     batch = tf.zeros([2, 4]), tf.zeros([2, 7771])

@@ -257,13 +257,10 @@ def _gradient_entries(stored: Stored) -> list[Entry]:
 
     if stored.backward:
         report = stored.backward.outcome.report
-        return [
-            entry(
-                Entry.REWRITTEN,
-                f"stored a rewritten gradient, with a peak of {format_size(report.peak_bytes_after)}",
-            ),
-            *(entry(Entry.WARNING, f"in the gradient, {message}") for message in warnings_in(report)),
-        ]
+        if doubts := warnings_in(report):
+            return [entry(Entry.WARNING, f"in the stored gradient, {message}") for message in doubts]
+        peak = format_size(report.peak_bytes_after)
+        return [entry(Entry.REWRITTEN, f"stored a rewritten gradient, with a peak of {peak}")]
     if stored.obstacle in ("", NOT_ASKED):
         return []
     advice = "If the model is only to be served, pass --store_gradients=false"
