@@ -19,7 +19,7 @@ from tf_xopt.autodiff.residuals import Backward, Key
 from tf_xopt.graph.importer import Argument
 from tf_xopt.graph.ir import SIZED_BY_DATA, Graph
 from tf_xopt.runtime.source import Source
-from tf_xopt.tf_internals import Concrete, Tensor, tapes
+from tf_xopt.tf_internals import Concrete, Tensor, is_inexact, tapes
 
 Watched = tuple[bool, ...]  # for each input, whether its gradient is wanted
 # Calls another traced function on flat tensors, planned with the same options.
@@ -53,7 +53,7 @@ class Gradient(Traced):
     def __init__(self, forward: Traced, watched: Watched) -> None:
         concrete, is_compiled = forward.source.concrete, forward.source.is_compiled
         parameters, results = list(concrete.graph.inputs), tf_internals.flat_outputs(concrete)
-        self.flowing = [i for i, t in enumerate(results) if t.dtype.is_floating or t.dtype.is_complex]
+        self.flowing = [i for i, t in enumerate(results) if is_inexact(t.dtype)]
         wanted = [i for i, t in enumerate(parameters) if watched[i] and tf_internals.is_differentiable(t)]
         self._structure: list[Any] = [None] * len(parameters)
 

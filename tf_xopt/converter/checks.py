@@ -14,11 +14,12 @@ from tf_xopt.converter import graph_def as graph_defs
 from tf_xopt.converter import models, samples, signatures
 from tf_xopt.converter.files import Model
 from tf_xopt.converter.samples import SOLE, Samples
-from tf_xopt.converter.sessions import Feeds, is_inexact
+from tf_xopt.converter.sessions import Feeds
 from tf_xopt.graph.importer import node_name
 from tf_xopt.graph.ir import CALL_OPS
 from tf_xopt.options import nearest
 from tf_xopt.rules.opaque import PLACEHOLDERS
+from tf_xopt.tf_internals import is_inexact
 
 _CHECKPOINT_OPS = ("Save", "SaveSlices", "SaveV2", "Restore", "RestoreSlice", "RestoreV2")
 

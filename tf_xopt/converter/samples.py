@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_xopt.converter.files import as_text
+from tf_xopt.tf_internals import is_inexact
 
 SOLE = ""  # the name of a value that is for a signature's only input
 _MOST_RECORDS = 1000
@@ -160,7 +161,7 @@ def as_input(value: Any, spec: tf.TensorSpec, most_records: int) -> np.ndarray:
         raise ValueError(f"takes {spec.dtype.name} numbers")
     with np.errstate(all="ignore"):
         cast = array.astype(spec.dtype.as_numpy_dtype)
-    is_rounded = spec.dtype.is_floating or spec.dtype.is_complex
+    is_rounded = is_inexact(spec.dtype)
     lost = np.isfinite(array) & ~np.isfinite(cast) if is_rounded else cast != array
     if lost.any():
         raise ValueError(f"is of type {spec.dtype.name}, which cannot hold {array[lost].flat[0]}")

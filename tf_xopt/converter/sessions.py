@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 
 from tf_xopt.converter.files import Model
 from tf_xopt.runtime.devices import host_bytes
+from tf_xopt.tf_internals import is_inexact
 
 v1 = tf.compat.v1
 Feeds = Mapping[str, np.ndarray]
@@ -57,10 +58,6 @@ class Noise:
         for floats in lists:
             floats[:] = self.added_to(np.array(floats, np.float32))
         return example.SerializeToString() if lists else text
-
-
-def is_inexact(dtype: tf.DType) -> bool:
-    return bool(dtype.is_floating or dtype.is_complex)
 
 
 def run(

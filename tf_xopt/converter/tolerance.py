@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_xopt.converter import sessions
 from tf_xopt.graph.ops import COMPARISONS
+from tf_xopt.tf_internals import is_inexact
 
 _TOLERANCES = {
     tf.bfloat16: 3e-2, tf.float16: 4e-3, tf.float32: 1e-4, tf.complex64: 1e-4,
@@ -49,7 +50,7 @@ class Output:
 
     @property
     def is_inexact(self) -> bool:
-        return sessions.is_inexact(tf.as_dtype(self.want.dtype))
+        return is_inexact(tf.as_dtype(self.want.dtype))
 
     @property
     def wrong(self) -> np.ndarray:

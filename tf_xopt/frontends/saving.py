@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import tensorflow as tf
@@ -22,7 +22,7 @@ from tf_xopt.pipeline import Outcome
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.source import runnable
-from tf_xopt.tf_internals import Concrete, Tensor
+from tf_xopt.tf_internals import Concrete, Tensor, is_inexact
 
 
 class SavedForm:
@@ -36,7 +36,7 @@ class SavedForm:
 
         if not tf_internals.saves_custom_gradients():
             options = overlay(options, Options(store_gradients=False))
-        self._source, self._count = traced.source, len(graph.outputs)
+        self._source, self._captured, self._count = traced.source, traced.captured, len(graph.outputs)
         self._stored = plan_stored(graph, arguments, lambda: traced, plan, options)
         # As written, it would be compiled whole, and so would a gradient that is handed its loops' lists.
         would_fail = self._source.is_compiled and (has_loops(graph) or not self.is_compiled)
@@ -72,14 +72,12 @@ class SavedForm:
         original = self._source.concrete
 
         def body(parameters: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
-            first = len(parameters) - len(original.captured_inputs)
-            outputs = self(parameters, dict(enumerate(original.captured_inputs, first)))
-            return outputs, _calls_with_effects()
+            return self(parameters, self._captured), _calls_with_effects()
 
         like = [(tf.TensorSpec(t.shape, t.dtype, t.op.name), t) for t in original.graph.inputs]
         return tf_internals.build_function(original.graph.name, like, body, self.is_compiled, original)
 
-    def __call__(self, inputs: list[Tensor], captured: dict[int, Tensor] | None = None) -> list[Tensor]:
+    def __call__(self, inputs: list[Tensor], captured: Mapping[int, Tensor] | None = None) -> list[Tensor]:
         """Adds a call to the current graph. `captured` has the tensors that some of the inputs stand for."""
         if not self.is_rewritten:
             return tf_internals.call_stock_flat(self._source.concrete, inputs)
@@ -127,18 +125,18 @@ class SavedForm:
 
 def _linked(outputs: list[Tensor], inputs: list[Tensor], pullback: Callable[..., Any]) -> list[Tensor]:
     """The same outputs. The pullback goes from the gradients of those that have one to the inputs'."""
-    flowing = [output for output in outputs if _is_inexact(output)]
+    flowing = [output for output in outputs if is_inexact(output.dtype)]
     linked = iter(
         tf.custom_gradient(lambda *_: (flowing, pullback))(*inputs)
         if inputs
         else map(tf.stop_gradient, flowing)
     )
-    return [next(linked) if _is_inexact(output) else output for output in outputs]
+    return [next(linked) if is_inexact(output.dtype) else output for output in outputs]
 
 
 def _first_order_only(function: Concrete) -> Concrete:
     def body(parameters: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
-        inputs = list(filter(_is_inexact, parameters))
+        inputs = [x for x in parameters if is_inexact(x.dtype)]
 
         def refuse(*_: Tensor) -> list[Tensor]:
             failing = tf.strings.to_number(FIRST_ORDER_ONLY, tf.int32)  # XLA would drop an assertion
@@ -155,7 +153,3 @@ def _calls_with_effects() -> list[Any]:
     return [
         op for op in tf.compat.v1.get_default_graph().get_operations() if op.type == "StatefulPartitionedCall"
     ]
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)

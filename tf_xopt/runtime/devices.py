@@ -16,7 +16,7 @@ from tf_xopt.backends import profile_for
 from tf_xopt.backends.installed import installed_cards
 from tf_xopt.graph.ir import Graph
 from tf_xopt.rules import traits
-from tf_xopt.tf_internals import Tensor, placement
+from tf_xopt.tf_internals import Tensor, placement, pool
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -107,8 +107,7 @@ def model_name(device: Device) -> str:
 @functools.cache
 def _processor_name() -> str:
     names = re.findall(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{names[0] if names else 'CPU'} on {cores} cores"
+    return f"{names[0] if names else 'CPU'} on {pool.cores()} cores"
 
 
 def host_bytes(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:

@@ -51,6 +51,10 @@ is_saving = save_context.in_save_context
 # --- Ops
 
 
+def is_inexact(dtype: tf.DType) -> bool:
+    return bool(dtype.is_floating or dtype.is_complex)
+
+
 def op_def(op: str) -> Any:
     return op_def_registry.get(op)
 

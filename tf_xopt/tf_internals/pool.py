@@ -46,7 +46,11 @@ def waiting() -> Iterator[bool]:
         _waiting.discard(threading.get_ident())
 
 
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _size() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = tf.config.threading.get_inter_op_parallelism_threads()
-    return chosen or int(os.environ.get("TF_NUM_INTEROP_THREADS") or 0) or cores
+    return chosen or int(os.environ.get("TF_NUM_INTEROP_THREADS") or 0) or cores()

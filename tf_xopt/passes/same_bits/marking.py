@@ -13,6 +13,7 @@ from tf_xopt.graph.ir import PARAMETER, Graph, Node, Value
 from tf_xopt.graph.memo import per_graph
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Replacement, Rewriter, map_subgraphs
+from tf_xopt.graph.steering import has_generated_loops
 from tf_xopt.passes.same_bits.flow import Flow
 from tf_xopt.passes.same_bits.meetings import Tag, is_marked, tags_of, with_tags
 from tf_xopt.passes.same_bits.verifier import subjects_by_operand
@@ -127,7 +128,7 @@ def unmarked(graph: Graph, backend: Backend, keeps_gradient: bool = False) -> Gr
     """
     if not is_marked(graph):
         return graph
-    is_fenced = not keeps_gradient or any(node.trips for inner in graph.walk() for node in inner.nodes)
+    is_fenced = not keeps_gradient or has_generated_loops(graph)
     graph = map_subgraphs(graph, lambda node, sub: unmarked(sub, backend.inside(node, sub), not is_fenced))
     rewriter = Rewriter(graph)
     subjects = {
