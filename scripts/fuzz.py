@@ -10,6 +10,7 @@ With PYTHONPATH set to another checkout, that one is tested. Exits with 1 if any
 """
 
 import argparse
+import functools
 import gc
 import os
 import sys
@@ -32,9 +33,15 @@ import tf_xopt
 PATIENCE, LONG_PATIENCE = 6, 40
 
 
-def verdicts(kind, numbers, jobs, cpu_seconds):
+@functools.cache
+def mirrored():
+    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
+
+
+def verdicts(kind, numbers, jobs, cpu_seconds, is_spread):
     """Yields each program's verdict and its CPU seconds, as they come."""
-    for number, result, seconds in in_workers(kind.judge, numbers, jobs, cpu_seconds):
+    judge = (lambda number: kind.judge(number, mirrored())) if is_spread else kind.judge
+    for number, result, seconds in in_workers(judge, numbers, jobs, cpu_seconds):
         if isinstance(result, Ended):
             reason = {"unjudged" if result.is_too_slow else "fault": str(result)}
             result = Verdict(number, kind.back_end(number), **reason)
@@ -70,13 +77,18 @@ def main():
     parser.add_argument("--patience", type=float, help="CPU seconds for one program; 0 for any")
     parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="run and print only these")
     parser.add_argument("--lists", action="store_true", help="run the loops over tensor lists instead")
+    parser.add_argument("--replicas", type=int, default=1, help="spread each loop over so many logical CPUs")
     arguments = parser.parse_args()
+    if arguments.replicas < 1 or (arguments.replicas > 1 and arguments.lists):
+        parser.error("--replicas starts at 1, and does not go with --lists")
     numbers = arguments.show or range(arguments.first, arguments.first + arguments.count)
     if not numbers or min(numbers) < 0 or max(numbers) >= END or arguments.jobs < 1:
         parser.error(f"numbers go from 0 to {END - 1}, and --count and --jobs start at 1")
 
     tf.get_logger().setLevel("ERROR")
     tf.config.threading.set_intra_op_parallelism_threads(1)
+    logical = [tf.config.LogicalDeviceConfiguration()] * arguments.replicas
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
     gc.freeze()
     gc.set_threshold(50_000)
     print(f"Testing {Path(tf_xopt.__file__).parent} on TensorFlow {tf.__version__}", flush=True)
@@ -87,7 +99,7 @@ def main():
     results = []
     try:
         for verdict, seconds in verdicts(
-            lists if arguments.lists else generator, numbers, arguments.jobs, patience
+            lists if arguments.lists else generator, numbers, arguments.jobs, patience, arguments.replicas > 1
         ):
             results.append((verdict, seconds))
             if verdict.fault or arguments.show:

@@ -21,6 +21,23 @@ def always_rewritten():
 
 
 @contextmanager
+def eager_spreading(as_workers=False):
+    """Every loop that can be spread is. `as_workers` plans as if each replica had a process of its own."""
+    from tf_xopt.backends import profiles
+    from tf_xopt.passes.split.plan import shares
+    from tf_xopt.runtime.spread import replicas
+
+    def cluster_for(profile, count, workers):
+        return profiles.Cluster(count, count if as_workers else workers, profiles.Link(0, 0, 2**21))
+
+    with (
+        mock.patch.multiple(shares, BREAK_SECONDS=0, WORTHWHILE=1e9),
+        mock.patch.object(replicas, "cluster_for", cluster_for),
+    ):
+        yield
+
+
+@contextmanager
 def eager_algebra():
     """Algebra, symmetry and masks take any saving in the arithmetic of products, at any size."""
     # The generator also tests older releases, which lack these.

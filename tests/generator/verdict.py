@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 import tensorflow as tf
-from forcing import always_rewritten, eager_algebra
+from forcing import always_rewritten, eager_algebra, eager_spreading
 
 import tf_xopt
 from generator import drawing, networks
@@ -63,14 +63,16 @@ def generate(number):
             continue
 
 
-def judge(number):
+def judge(number, strategy=None):
+    """With a strategy, every loop is spread, and every other program is planned for separate workers."""
     program, reference = generate(number)
     verdict = Verdict(number, back_end(number), features=program.features)
     # These programs are too small for most of the algebra to pay, so seven in eight are given it anyway.
     is_eager = number >= FIRST_ALGEBRA and number % 8
-    with warnings.catch_warnings(), eager_algebra() if is_eager else nullcontext():
+    spreading = eager_spreading(as_workers=number % 2) if strategy else nullcontext()
+    with warnings.catch_warnings(), eager_algebra() if is_eager else nullcontext(), spreading:
         warnings.simplefilter("ignore", tf_xopt.XoptWarning)
-        check(program, reference, verdict)
+        check(program, reference, verdict, **{"strategy": strategy} if strategy else {})
     verdict.listing = str(program)
     return verdict
 
@@ -79,11 +81,11 @@ def back_end(number):
     return "xla" if drawing.is_compiled(np.random.default_rng(number)) else "executor"
 
 
-def check(program, reference, verdict):
+def check(program, reference, verdict, **options):
     """Fills in the verdict."""
     for _ in range(_MOST_REFUSALS):
         try:
-            results = _rewritten(program, verdict)
+            results = _rewritten(program, verdict, options)
             return None if verdict.unjudged else compare(program, reference, results, verdict)
         except tf_xopt.MemoryLimitError as error:
             verdict.was_refused = True
@@ -121,9 +123,10 @@ def _arrays(program, results):
 
 
 @always_rewritten()
-def _rewritten(program, verdict):
+def _rewritten(program, verdict, options):
     python, variables = program.instance()
-    function = tf_xopt.function(python, program.signature, autograph=False, strict=True, **program.options)
+    options = {"autograph": False, "strict": True, **program.options, **options}
+    function = tf_xopt.function(python, program.signature, **options)
     results = program.results(_as_called(program, function), variables)
     # These arguments have a plan by now.
     planned = (
@@ -131,6 +134,7 @@ def _rewritten(program, verdict):
     )
     entries = json.loads(function.explain(*planned).to_json())["entries"]
     verdict.passes = sorted({e["pass_name"] for e in entries if e["kind"] == "rewritten"})
+    verdict.passes += ["spread"] * any("trips_per_replica" in e.get("loop", ()) for e in entries)
     verdict.is_split = any(
         "loop" in e or "checkpoints" in e["message"] or "segments of" in e["message"]
         for e in entries

@@ -30,6 +30,7 @@ from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.generators import Generators, draws_in
 from tf_xopt.runtime.memory_check import Checked
 from tf_xopt.runtime.source import Source
+from tf_xopt.runtime.spread.calls import SpreadCall
 from tf_xopt.sizes import format_size
 from tf_xopt.tf_internals import Concrete, Tensor, placement, pool, tapes, vectorizing
 from tf_xopt.tuning.tuner import tuner_for
@@ -71,7 +72,7 @@ class Program:
         self._import_again = import_again or functools.partial(self._source.graph, arguments)
         self._imported: Graph | None = graph
         self._plan = self._once(self._plan_saving)
-        self._function = self._once(self._export)
+        self._function, self._spread_call = self._once(self._export), self._once(self._spread)
         self._derivatives: dict[Watched, Program | None] = {}
         outcome = self.outcome
         self._is_compiled, self._is_worth_running = outcome.is_compiled, outcome.is_worth_running
@@ -155,6 +156,18 @@ class Program:
         self, keys: tuple[Key, ...], operands: list[Tensor], generators: Generators | None
     ) -> list[Tensor]:
         generators = generators if self._draws else None
+        if not self._source.replicas:
+            return self._call_here(keys, operands, generators)
+        self._function(keys, generators, False)  # what can fail must do so before the handshake
+        return self._spread_call(keys)(lambda: self._call_here(keys, operands, generators), operands)
+
+    def _spread(self, keys: tuple[Key, ...]) -> SpreadCall:
+        assert self._source.replicas is not None
+        return SpreadCall(self._source.replicas, self._plan(keys).outcome.graph, self._options)
+
+    def _call_here(
+        self, keys: tuple[Key, ...], operands: list[Tensor], generators: Generators | None
+    ) -> list[Tensor]:
         function = self._function(keys, generators, False)
         if self._is_compiled or not pool.is_called_back() or not tf.executing_eagerly():
             return tf_internals.call_raw(function, operands)
@@ -250,6 +263,8 @@ class Program:
         derivative = self._derivative(watched)
         if derivative is None:
             return True
+        if self._source.replicas and self._source.replicas.workers > 1:  # there would be no handshake
+            return False
         if generators and (self._draws or derivative._draws):  # TensorFlow's kernels have their own
             return False
         if self._is_compiled and (self._has_loops or not derivative._is_compiled):
@@ -308,9 +323,10 @@ def planned(
     """One of the source's graphs, planned for a call."""
     default_limit = devices.memory_bytes(options.device) / 2
     tuner = tuner_for(options, graph, caller.device)
+    cluster = source.replicas.cluster(options.device) if source.replicas else None
 
     def plan(options: Options) -> pipeline.Outcome:
-        outcome = pipeline.optimize(graph, options, default_limit, is_stored, tuner=tuner)
+        outcome = pipeline.optimize(graph, options, default_limit, is_stored, tuner=tuner, cluster=cluster)
         # Import drops a branch that cannot be taken, for which XLA would still refuse the original.
         outcome.is_worth_running |= outcome.is_compiled and source.calls_uncompilable_op
         return outcome

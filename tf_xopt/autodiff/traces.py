@@ -72,7 +72,7 @@ class Gradient(Traced):
         like += [(_any_size_of(results[i]), None) for i in self.flowing]
         with tapes.for_xla(concrete) if is_compiled else contextlib.nullcontext():
             traced = tf_internals.build_function(f"{concrete.graph.name}_gradient", like, body, is_compiled)
-        super().__init__(Source(traced, is_compiled), forward.call_planned)
+        super().__init__(Source(traced, is_compiled, replicas=forward.source.replicas), forward.call_planned)
         self.order, self.lock = forward.order + 1, forward.lock
         self.captured = {**forward.captured, **self.captured}
         self.connected = [i for i, gradient in enumerate(self._structure) if gradient is not None]

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from tf_xopt.rules.exchanges import Cluster, Link
+
 MB, GB, TERA = 10**6, 10**9, 10**12
 Capability = tuple[int, int]  # a CUDA compute capability
 
@@ -128,6 +130,19 @@ CARDS = {
         _data_sheet("rtx4090", (8, 9), 24, 1008, 82.6, tf32=82.6),
     )
 }
+
+
+# By kind of device: within a process, and between processes. The CPU's are measured over the loopback
+# address. The GPU's are assumed: NVLink at 200 GB/s, and a network of 100 Gbit/s for each card.
+LINKS = {
+    "cpu": (Link(100e-6, 0.4e-9, 2**21), Link(600e-6, 1.5e-9, 2**21)),
+    "gpu": (Link(10e-6, 1 / (200 * GB)), Link(10e-6, 1 / (12.5 * GB))),
+}
+
+
+def cluster_for(profile: Profile, replicas: int, workers: int) -> Cluster:
+    """A ring is as fast as its slowest link."""
+    return Cluster(replicas, workers, LINKS[profile.name][workers > 1])
 
 
 def card_profile(model: str, capability: Capability | None, memory: int) -> Profile:

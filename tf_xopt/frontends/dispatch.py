@@ -34,9 +34,15 @@ from tf_xopt.runtime.buffers import Caller
 from tf_xopt.runtime.generators import Generators
 from tf_xopt.runtime.keras_layers import follow_layers
 from tf_xopt.runtime.source import Source, UnreadableError, runnable, type_of
+from tf_xopt.runtime.spread.calls import calling_on
+from tf_xopt.runtime.spread.replicas import Replicas
 from tf_xopt.tf_internals import Concrete, Tensor, placement, tapes
 
 _TRACE = "_xopt_trace"
+_INSIDE_XLA = (
+    "has a strategy, and is called from a function with jit_compile=True, which XLA runs on one device. "
+    "Make that one a tf_xopt.function too, or leave it uncompiled"
+)
 has_rewritten = threading.Event()  # any function, in this process
 
 
@@ -46,10 +52,11 @@ class Trace:
 
     options: Options
     inherited_limit: int = 0  # the lowest limit among those functions
+    replicas: Replicas | None = None  # those of its own strategy, or else of one that those functions have
 
 
-def start_trace(graph: Any, options: Options) -> None:
-    setattr(graph, _TRACE, Trace(options))
+def start_trace(graph: Any, options: Options, replicas: Replicas | None = None) -> None:
+    setattr(graph, _TRACE, Trace(options, replicas=replicas))
     follow_layers(trace_of)
 
 
@@ -76,10 +83,12 @@ def noting_the_caller() -> Iterator[None]:
 
 class Dispatcher:
     def __init__(self, concrete: Concrete, trace: Trace) -> None:
-        self._concrete = concrete
+        self._concrete, self._replicas = concrete, trace.replicas
         limit = trace.options.memory_limit or trace.inherited_limit or None
         self._options = overlay(trace.options, Options(memory_limit=limit))
-        self._is_off = not enabled_passes(self._options) and not self._options.memory_limit
+        self._is_off = (
+            not enabled_passes(self._options) and not self._options.memory_limit and not trace.replicas
+        )
         placeholders = concrete.graph.inputs
         self._unsized = [i for i, t in enumerate(placeholders) if _is_unsized(t)]
         self._deciding: list[int] | None = None
@@ -92,16 +101,24 @@ class Dispatcher:
     @functools.cached_property
     def _source(self) -> Source:
         has_one_plan = not self._unsized and not self._takes_small_integers
-        return Source(self._concrete, self._options.jit_compile, self._options.max_unknown_dim, has_one_plan)
+        options = self._options
+        return Source(
+            self._concrete, options.jit_compile, options.max_unknown_dim, has_one_plan, self._replicas
+        )
 
     @functools.cached_property
     def _traced(self) -> Traced:
-        return Traced(self._source, functools.partial(_call_planned, self._options))
+        return Traced(self._source, functools.partial(_call_planned, Trace(self._options, 0, self._replicas)))
 
     @functools.cached_property
     def _for_xla(self) -> Dispatcher:
         """For a compiled caller, which compiles all that it calls."""
         return Dispatcher(self._concrete, Trace(overlay(self._options, Options(jit_compile=True))))
+
+    @functools.cached_property
+    def _for_one_device(self) -> Dispatcher:
+        """What is saved, or handed to XLA whole, belongs to no strategy."""
+        return Dispatcher(self._concrete, Trace(self._options)) if self._replicas else self
 
     @property
     def _takes_small_integers(self) -> bool:
@@ -123,9 +140,9 @@ class Dispatcher:
         if not self._is_off:
             tf_internals.note_call(concrete)
             try:
-                outputs = (
-                    self._call_eagerly(inputs) if tf.executing_eagerly() else self._call_in_graph(inputs)
-                )
+                with calling_on(self._replicas):
+                    is_eager = tf.executing_eagerly()
+                    outputs = self._call_eagerly(inputs) if is_eager else self._call_in_graph(inputs)
                 return concrete.function_type.pack_output(outputs)
             except UnreadableError as error:
                 self._give_up(error)
@@ -157,9 +174,13 @@ class Dispatcher:
         return program(inputs, {}, generators)
 
     def _call_in_graph(self, inputs: list[Tensor]) -> list[Tensor]:
+        if self._replicas and tf_internals.is_saving():
+            return self._for_one_device._call_in_graph(inputs)
         graphs = list(tf_internals.enclosing_graphs())
         outer, trace = next(((g, trace_of(g)) for g in graphs if trace_of(g)), (None, None))
         is_compiled = tf_internals.is_being_compiled() if _caller.is_compiled is None else _caller.is_compiled
+        if is_compiled and self._replicas and outer is None:
+            raise ValueError(f"tf_xopt: {self._concrete.graph.name} {_INSIDE_XLA}")
         if is_compiled and not self._options.jit_compile and outer is None:
             return self._for_xla._call_in_graph(inputs)
         is_sized = not any(_is_unsized(inputs[i]) for i in self._unsized)
@@ -171,6 +192,7 @@ class Dispatcher:
         if outer and trace and (is_inlined or not can_wait):
             limits = (trace.inherited_limit, self._options.memory_limit)
             trace.inherited_limit = min(filter(None, limits), default=0)
+            trace.replicas = trace.replicas or self._replicas
             return tf_internals.call_stock_flat(self._concrete, inputs)
         if can_wait and not (is_sized and self._knows_deciding_values(inputs)):
             return run_time.call(self._traced, self.program, inputs)
@@ -235,7 +257,9 @@ class Dispatcher:
         graph, self._imported = self._imported or self._source.graph(arguments), None
         captures = self._concrete.captured_inputs  # which are there even if the inputs are placeholders
         inputs = [*inputs[: len(inputs) - len(captures)], *captures]
-        if not self._options.jit_compile:
+        if self._replicas:
+            device = devices.placed(self._replicas.devices[0])
+        elif not self._options.jit_compile:
             device = devices.chosen_by(graph, device)
         elif (home := devices.home_of(inputs)) and not partition.is_needed(graph):
             device = home  # XLA can run it nowhere else
@@ -254,6 +278,8 @@ class Dispatcher:
 
     def saved(self) -> Concrete:
         """Like `shown`, for `tf.saved_model.save`."""
+        if self._replicas:
+            return self._for_one_device.saved()
         try:
             if not self._is_off and (form := self.saved_form(self._concrete.graph.inputs)).is_rewritten:
                 tf_internals.replace_call(form.twin, self)
@@ -272,6 +298,8 @@ class Dispatcher:
 
     def compilable(self, inputs: Sequence[Tensor]) -> Concrete:
         """Like `shown`, less the checks that run outside XLA."""
+        if self._replicas:
+            return self._for_one_device.compilable(inputs)
         shown = self.shown(inputs)
         if shown is self._concrete:
             return shown
@@ -287,8 +315,8 @@ class Dispatcher:
         return True
 
 
-def _call_planned(options: Options, concrete: Concrete, inputs: list[Tensor]) -> list[Tensor]:
-    return tf.nest.flatten(Dispatcher(concrete, Trace(options))(inputs, []))
+def _call_planned(trace: Trace, concrete: Concrete, inputs: list[Tensor]) -> list[Tensor]:
+    return tf.nest.flatten(Dispatcher(concrete, trace)(inputs, []))
 
 
 def _dims(tensor: Tensor) -> tuple[int | None, ...] | None:

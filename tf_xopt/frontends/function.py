@@ -17,6 +17,8 @@ from tf_xopt.frontends.shortcuts import Shortcuts
 from tf_xopt.options import FIELDS, from_keywords, nearest, overlay, with_environment
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.report import Report
+from tf_xopt.runtime.spread.calls import INSIDE_RUN, calling_on
+from tf_xopt.runtime.spread.replicas import Replicas, replicas_of
 from tf_xopt.tf_internals import Concrete, interception
 
 _TRACING_ARGUMENTS = (
@@ -27,13 +29,21 @@ _OLDER_NAMES = {"experimental_compile": "jit_compile", "experimental_relax_shape
 _DISPATCHER = "_xopt_dispatcher"
 
 
-def function(func: Callable[..., Any] | None = None, input_signature: Any = None, **keywords: Any) -> Any:
+def function(
+    func: Callable[..., Any] | None = None,
+    input_signature: Any = None,
+    *,
+    strategy: Any = None,
+    **keywords: Any,
+) -> Any:
     """Use in place of `tf.function(jit_compile=True)`, as a decorator or around something callable.
 
     Args:
         func: A Python function or method, a `tf.function` or a concrete function. Around a
             `tf.function`, the arguments that it was made with carry over.
         input_signature: As for `tf.function`.
+        strategy: A `MirroredStrategy` or a `MultiWorkerMirroredStrategy`, over whose replicas the loops of
+            each call are spread. Call the function outside `strategy.run`, with the whole inputs.
         **keywords: tf_xopt's options, such as `memory_limit="1GB"`, and `tf.function`'s own arguments.
 
     Returns:
@@ -43,18 +53,18 @@ def function(func: Callable[..., Any] | None = None, input_signature: Any = None
     keywords = {_OLDER_NAMES.get(name, name): value for name, value in keywords.items() if value is not None}
     for name in keywords:
         if name not in FIELDS and name not in _TRACING_ARGUMENTS:
-            raise TypeError(
-                f"unknown option {name!r}; did you mean {nearest(name, [*FIELDS, *_TRACING_ARGUMENTS])!r}?"
-            )
+            meant = nearest(name, [*FIELDS, *_TRACING_ARGUMENTS, "strategy"])
+            raise TypeError(f"unknown option {name!r}; did you mean {meant!r}?")
     options = from_keywords({name: value for name, value in keywords.items() if name in FIELDS})
     tracing = {name: value for name, value in keywords.items() if name not in FIELDS}
     if input_signature is not None:
         tracing["input_signature"] = input_signature
-    wrap = functools.partial(_wrap, options=options, tracing=tracing)
+    replicas = None if strategy is None else replicas_of(strategy)
+    wrap = functools.partial(_wrap, options=options, tracing=tracing, replicas=replicas)
     return wrap if func is None else wrap(func)
 
 
-def _wrap(func: Any, options: Options, tracing: dict[str, Any]) -> Any:
+def _wrap(func: Any, options: Options, tracing: dict[str, Any], replicas: Replicas | None = None) -> Any:
     if not callable(func):
         raise TypeError(
             f"tf_xopt.function needs something callable, not {func!r}; options are given by keyword"
@@ -62,14 +72,14 @@ def _wrap(func: Any, options: Options, tracing: dict[str, Any]) -> Any:
     inherited: dict[str, Any] = {}
     if isinstance(func, XoptFunction):
         inherited, options = tf_internals.settings_of(func), overlay(func.options, options)
-        inherited["jit_compile"], func = None, func.python_function
+        inherited["jit_compile"], replicas, func = None, replicas or func.replicas, func.python_function
     elif isinstance(func, tf_internals.Function):
         inherited, func = tf_internals.settings_of(func), func.python_function
     elif isinstance(func, tf_internals.ConcreteFunction):
         inherited, func = _calling(func)
     options = overlay(Options(jit_compile=inherited.pop("jit_compile", None)), options)
     wrapped = XoptFunction(func, getattr(func, "__name__", "function"), **{**inherited, **tracing})
-    wrapped.options = options
+    wrapped.options, wrapped.replicas = options, replicas
     return tf_internals.decorate(func, wrapped, decorator_name="tf_xopt.function")
 
 
@@ -93,12 +103,19 @@ class XoptFunction(interception.ObservedFunction):
     """What `tf_xopt.function` returns."""
 
     options = Options()
+    replicas: Replicas | None = None
 
     @functools.cached_property
     def _shortcuts(self) -> Shortcuts:
         return Shortcuts()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.replicas:
+            with calling_on(self.replicas):
+                return self._call_function(args, kwargs)
+        return self._call_function(args, kwargs)
+
+    def _call_function(self, args: Any, kwargs: Any) -> Any:
         if tf.executing_eagerly() and not tf.config.functions_run_eagerly():
             with raising_refusals():
                 return self._shortcuts.call(args, kwargs, super().__call__, self._resolve, self.count_call)
@@ -108,7 +125,7 @@ class XoptFunction(interception.ObservedFunction):
     def __get__(self, instance: Any, owner: Any) -> Any:
         bound = super().__get__(instance, owner)
         if isinstance(bound, XoptFunction):
-            bound.options = self.options
+            bound.options, bound.replicas = self.options, self.replicas
         return bound
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -150,7 +167,7 @@ class XoptFunction(interception.ObservedFunction):
 
     def tracing(self, graph: Any) -> None:
         compiled = Options(jit_compile=tf_internals.settings_of(self)["jit_compile"])
-        dispatch.start_trace(graph, overlay(with_environment(self.options), compiled))
+        dispatch.start_trace(graph, overlay(with_environment(self.options), compiled), self.replicas)
 
     def traced(self, concrete: Concrete) -> None:
         trace = dispatch.trace_of(concrete.graph)
@@ -161,6 +178,8 @@ class XoptFunction(interception.ObservedFunction):
 
     def _clone(self, python_function: Callable[..., Any]) -> Any:
         """tf.distribute asks for a function like this one that runs it on all replicas."""
+        if self.replicas:
+            raise ValueError(INSIDE_RUN)
         return _wrap(
             python_function, self.options, {"autograph": tf_internals.settings_of(self)["autograph"]}
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -96,7 +97,7 @@ class Installation:
             self._advise(concrete)
             return None
         trace = dispatch.trace_of(concrete.graph)
-        return Dispatcher(concrete, Trace(options, trace.inherited_limit if trace else 0))
+        return Dispatcher(concrete, replace(trace, options=options) if trace else Trace(options))
 
     def _advise(self, concrete: Concrete) -> None:
         """Says once, before it can run out of memory, that a function with real work is being passed over."""

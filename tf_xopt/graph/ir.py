@@ -21,6 +21,8 @@ PARAMETER = "_Parameter"
 INTERNAL = "_Xopt"
 # Gives the sizes in its attribute, as a scalar or a vector. The bind-sizes pass replaces it.
 EXTENTS = f"{INTERNAL}Extents"
+# Starts the names of the ops that last until a graph is given to the replicas of a strategy.
+FOR_REPLICAS = f"{INTERNAL}Replicas"
 WHILE_OPS = ("While", "StatelessWhile")
 RESIZES = "resize_if_index_out_of_bounds"  # an attribute of TensorListSetItem
 BRANCH_OPS = ("If", "StatelessIf", "Case", "StatelessCase")

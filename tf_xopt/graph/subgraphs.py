@@ -10,7 +10,7 @@ from tf_xopt.graph.loops import ORIGINAL_RESULTS
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter, map_subgraphs, replace_marked, replace_where
 
-_LOWERED = "_lower_using_switch_merge"
+LOWERED = "_lower_using_switch_merge"
 
 
 def has_branches(graph: Graph) -> bool:
@@ -28,9 +28,9 @@ def unlowered(graph: Graph) -> Graph:
     """The executor runs its loops and branches as calls, and not as Switch and Merge ops."""
 
     def copy(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
-        return rewriter.copy(node, inputs, {key: attr for key, attr in node.attrs.items() if key != _LOWERED})
+        return rewriter.copy(node, inputs, {key: attr for key, attr in node.attrs.items() if key != LOWERED})
 
-    return replace_marked(graph, _LOWERED, copy)
+    return replace_marked(graph, LOWERED, copy)
 
 
 def for_xla(graph: Graph) -> Graph:
@@ -38,16 +38,16 @@ def for_xla(graph: Graph) -> Graph:
 
     Grappler lowers a marked loop, and fuses an op that names a device. XLA runs all on its caller's device.
     """
-    return _unplaced(unlowered(graph))
+    return unplaced(unlowered(graph))
 
 
-def _unplaced(graph: Graph) -> Graph:
+def unplaced(graph: Graph) -> Graph:
     def copy(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
         new = rewriter.copy(node, inputs)
         new.device = ""
         return new
 
-    nested = map_subgraphs(graph, lambda _, subgraph: _unplaced(subgraph))
+    nested = map_subgraphs(graph, lambda _, subgraph: unplaced(subgraph))
     return replace_where(nested, lambda node: bool(node.device), copy)
 
 
@@ -93,7 +93,7 @@ def with_more_operands(
         attrs.pop(ORIGINAL_RESULTS, None)
     elif len({inner.device for subgraph in node.subgraphs for inner in subgraph.nodes}) == 1:
         # Once a branch is lowered to Switch ops, Grappler can tie a sum of its operands to the wrong side.
-        attrs.pop(_LOWERED, None)
+        attrs.pop(LOWERED, None)
     copy = builder.append(node.op, operands, attrs, types)
     copy.name, copy.trips = node.name, node.trips
     return copy

@@ -3,7 +3,7 @@
 from tf_xopt.graph import registry
 from tf_xopt.graph.extents import Symbol
 from tf_xopt.graph.inference import infer_types
-from tf_xopt.graph.ir import EXTENTS, PARAMETER, Graph, Node, Value
+from tf_xopt.graph.ir import EXTENTS, FOR_REPLICAS, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.types import TensorType
 
 
@@ -24,12 +24,16 @@ def verify(before: Graph, after: Graph, check_types: bool) -> None:
             seen.add(node)
             for subgraph in node.subgraphs:
                 _check_values(node, list(node.passed_inputs), [v.type for v in subgraph.parameters])
-            if check_types and not node.name and node.op not in (PARAMETER, "Const", EXTENTS):
+            if check_types and not node.name and not _is_typed_by_us(node):
                 if registry.signature(node.op) is None:
                     raise MalformedGraphError(f"{node} is not a TensorFlow op")
                 _check_values(node, list(node.outputs), infer_types(node.op, node.inputs, node.attrs))
         if not seen.issuperset([*graph.effects, *(value.node for value in graph.outputs)]):
             raise MalformedGraphError(f"{graph.name} returns something that it does not compute")
+
+
+def _is_typed_by_us(node: Node) -> bool:
+    return node.op in (PARAMETER, "Const", EXTENTS) or node.op.startswith(FOR_REPLICAS)
 
 
 def _check_values(node: Node, values: list[Value], types: list[TensorType]) -> None:

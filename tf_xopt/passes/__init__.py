@@ -84,7 +84,15 @@ PIPELINE = (
         switches={
             "merge-loops": "Lets results that need the same large tensor share a loop",
             "skip-masked": "Leaves out the blocks that a mask, a band or a piece of zeros blanks",
+            "spread": "Shares the tiles of loops out among [the replicas of a strategy](spreading.md)",
         },
+    ),
+    Pass(
+        "replicas",
+        "Has the replicas of a strategy agree on draws, branches and updates, and compiles the parts between "
+        "their exchanges",
+        is_optional=False,
+        reads_limit=True,
     ),
     Pass(
         "schedule", "Holds ops in an order that keeps memory low, if the limit needs that", reads_limit=True

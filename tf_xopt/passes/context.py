@@ -12,6 +12,7 @@ from tf_xopt.graph.rewriter import map_subgraphs
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.proto.report_pb2 import Entry, Loop
 from tf_xopt.proto.tuning_pb2 import Measurement
+from tf_xopt.rules.exchanges import Cluster
 
 if TYPE_CHECKING:
     from tf_xopt.passes.split.plan.plan import Plan
@@ -59,6 +60,7 @@ class Context:
     # gradients must stay.
     is_stored: bool = False
     tuner: Tuner | None = None
+    cluster: Cluster | None = None  # the replicas that each run the graph, if there are several
     is_probe: bool = (
         False  # whether this is a try in the search for the smallest limit, where a near miss will do
     )

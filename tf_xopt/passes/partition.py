@@ -7,16 +7,13 @@ between them.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-
 from tf_xopt.graph import measuring, registry
-from tf_xopt.graph.builder import NodeBuilder
 from tf_xopt.graph.devices import replica_devices
-from tf_xopt.graph.ir import EXTENTS, MUST_COMPILE, OUTSIDE_XLA, PARAMETER, Graph, Node, Value, post_order
+from tf_xopt.graph.ir import EXTENTS, MUST_COMPILE, OUTSIDE_XLA, PARAMETER, Graph, Node, Value
 from tf_xopt.graph.rewriter import Rewriter, map_subgraphs
 from tf_xopt.graph.types import RESOURCE
 from tf_xopt.passes.context import Context
+from tf_xopt.passes.islands import CONSTANTS, Island, islands_of, with_calls
 from tf_xopt.passes.same_bits.meetings import Tag, meetings_in, tags_of
 from tf_xopt.passes.same_bits.verifier import broken_tags
 from tf_xopt.rules import rule_for
@@ -24,7 +21,6 @@ from tf_xopt.rules.elementwise import ONCE
 
 # XLA drops assertions, and with them the text that these ops hand on.
 _CARRY_TEXT = ("Const", "Assert", "Identity", PARAMETER)
-_CONSTANTS = ("Const", EXTENTS)
 _MOST_NAMED = 4
 
 
@@ -75,12 +71,6 @@ def _is_only_measured(node: Node) -> bool:
     return measuring.MEASURES in node.attrs and registry.has_xla_kernel(node.op)
 
 
-@dataclass(eq=False)
-class _Island:
-    device: str
-    nodes: list[Node] = field(default_factory=list)
-
-
 def _stays_outside(node: Node, is_distributed: bool) -> bool:
     values = (*node.inputs, *node.outputs)
     return (
@@ -117,45 +107,13 @@ def _partitioned(graph: Graph, is_distributed: bool, most_bytes: float, handed: 
         if node.op == EXTENTS and measuring.needed_by(node):
             return False
         is_wanted = value.nbytes > most_bytes or value in bridges
-        return node.op in _CONSTANTS or (is_wanted and node in home and bool(rule_for(node)))
+        return node.op in CONSTANTS or (is_wanted and node in home and bool(rule_for(node)))
 
-    def contents(island: _Island) -> list[Node]:
-        copied = post_order(island.nodes, lambda node: [x.node for x in node.inputs if is_copied(x)])
-        return sorted(copied, key=graph.positions.__getitem__)
-
-    def steps_before(step: Node | _Island) -> list[Node | _Island]:
-        nodes = contents(step) if isinstance(step, _Island) else [step]
-        inside = set(nodes)
-        return [home.get(p, p) for node in nodes for p in node.predecessors if p not in inside]
-
-    steps = post_order((home.get(node, node) for node in graph.nodes), steps_before)
-    members = {step: contents(step) if isinstance(step, _Island) else [step] for step in steps}
-    crossing = set(graph.outputs)
-    for nodes in members.values():
-        inside = set(nodes)
-        crossing.update(x for node in nodes for x in node.inputs if x.node not in inside)
-    rewriter = Rewriter(graph)
-    for step, nodes in members.items():
-        if isinstance(step, _Island):
-            _call(rewriter, step, nodes, crossing)
-        elif step.op != PARAMETER:
-            rewriter.stand_for(step)
-            rewriter.replace(step, rewriter.copy(step, [rewriter.values[x] for x in step.inputs]))
-    return rewriter.result()
+    return with_calls(graph, home, is_copied)
 
 
-def _islands(graph: Graph, is_distributed: bool) -> dict[Node, _Island]:
-    """Each op goes in the earliest island on its device that comes after all it needs."""
-    places: dict[Node, tuple[int, str | None]] = {}
-    members = defaultdict(list)
-    for node in graph.nodes:
-        is_outside = _stays_outside(node, is_distributed) or (node.op in _CONSTANTS and not node.controls)
-        device = None if is_outside else node.device if is_distributed else ""
-        before = (places[p] for p in node.predecessors)
-        places[node] = max((level + (other != device) for level, other in before), default=0), device
-        if device is not None:
-            members[places[node][0], device].append(node)
-    islands = [_Island(device, nodes) for (_, device), nodes in members.items()]
+def _islands(graph: Graph, is_distributed: bool) -> dict[Node, Island]:
+    islands = islands_of(graph, lambda node: _stays_outside(node, is_distributed), is_distributed, {})
     # Starting a compiled function costs more than one small op.
     worthwhile = [
         island
@@ -163,38 +121,3 @@ def _islands(graph: Graph, is_distributed: bool) -> dict[Node, _Island]:
         if sum(n.op not in ("Identity", "NoOp", "Const", ONCE) for n in island.nodes) > 1
     ]
     return {node: island for island in worthwhile for node in island.nodes}
-
-
-def _call(rewriter: Rewriter, island: _Island, nodes: list[Node], crossing: set[Value]) -> None:
-    inner, inside = NodeBuilder(), set(nodes)
-    operands = list(dict.fromkeys(x for node in nodes for x in node.inputs if x.node not in inside))
-    values = {x: inner.parameter(x.type) for x in operands}
-    copies: dict[Node, Node] = {}
-    for node in nodes:
-        inner.controls = tuple(copies[source] for source in node.controls if source in inside)
-        copies[node] = inner.copy(node, [values[x] for x in node.inputs])
-        copies[node].device = ""
-        values.update(zip(node.outputs, copies[node].outputs))
-    results = [value for node in island.nodes for value in node.outputs if value in crossing]
-    effects = [copies[node] for node in island.nodes if not node.is_pure]
-    body = inner.finish(
-        "compiled", [values[value] for value in results], effects, {MUST_COMPILE: True, "_noinline": True}
-    )
-    waits = (
-        new for node in nodes for old in node.controls if old not in inside for new in rewriter.stand_ins[old]
-    )
-    rewriter.origin, rewriter.device, rewriter.controls = (
-        nodes[-1].origin,
-        island.device,
-        tuple(dict.fromkeys(waits)),
-    )
-    call = rewriter.add(
-        "PartitionedCall",
-        [rewriter.values[x] for x in operands],
-        [value.type for value in results],
-        f=body,
-        Tout=tuple(value.dtype for value in results),
-        **{MUST_COMPILE: True},
-    )
-    rewriter.values.update(zip(results, call.outputs))
-    rewriter.stand_ins.update(dict.fromkeys(island.nodes, (call,)))

@@ -29,6 +29,7 @@ from tf_xopt.report.names import warning_of
 from tf_xopt.report.refusal import function_name, refusal
 from tf_xopt.report.summary import MOST_BYTES, Report
 from tf_xopt.rules.distance_repair import with_repairs_inlined
+from tf_xopt.rules.exchanges import Cluster
 
 
 @dataclass
@@ -47,12 +48,13 @@ def optimize(
     is_stored: bool = False,
     is_function: bool = True,
     tuner: Tuner | None = None,
+    cluster: Cluster | None = None,
 ) -> Outcome:
     """Raises MemoryLimitError if the result does not fit a limit that the user set.
 
     Only a function is compiled by us, so only a function is ever partitioned.
     """
-    context = replace(_context(options, default_limit), is_stored=is_stored, tuner=tuner)
+    context = replace(_context(options, default_limit), is_stored=is_stored, tuner=tuner, cluster=cluster)
     if context.enabled and is_function:
         context.enabled |= {"partition"}
     with progress.showing(f"planning {graph.name}"):

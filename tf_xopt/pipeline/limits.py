@@ -108,7 +108,7 @@ def trade_offs_of(start: Run, run: Run, context: Context) -> TradeOffs | None:
     if not (plan and plan.changes_graph and plan.fits):
         return None
     unsplit = next(stage for stage, after in itertools.pairwise(run.stages) if after == "split")
-    ample = peak_bytes(run.stages[unsplit], run.backend) / run.backend.usable(1)
+    ample = peak_bytes(run.stages[unsplit], plan.backend) / plan.backend.usable(1)
     if ample <= context.limit:
         return None
 
@@ -118,7 +118,7 @@ def trade_offs_of(start: Run, run: Run, context: Context) -> TradeOffs | None:
             return other.cost() if other.fits(limit) else None
 
     written = Run({"input": graph}, [], context.backend)
-    whole = Run({"input": run.stages[unsplit]}, [], run.backend)
+    whole = Run({"input": run.stages[unsplit]}, [], plan.backend)
     is_slow = sum(len(inner.nodes) for inner in graph.walk()) > _SLOW_TO_PLAN
     stock = functools.partial(stock_seconds, graph, context.backend)
     return TradeOffs(

@@ -14,6 +14,7 @@ from tf_xopt.report.names import printable
 from tf_xopt.report.subject import Subject
 from tf_xopt.report.summary import FORMAT_VERSION, MOST_BYTES, Report
 from tf_xopt.report.trade_offs import TradeOffs
+from tf_xopt.rules.exchanges import received_bytes
 
 
 def verdict_on(run: Run, context: Context) -> report_pb2.Report.Verdict:
@@ -45,6 +46,9 @@ def report_on(
         flops_before=flops(graph),
         flops_after=flops(run.planned),
     )
+    if context.cluster:
+        proto.replicas = context.cluster.replicas
+        proto.received_bytes = min(received_bytes(run.planned), MOST_BYTES)
     for name, note in run.notes:
         proto.entries.add(
             kind=note.kind,

@@ -104,7 +104,7 @@ def run_passes(start: Run, passes: Sequence[Pass], context: Context) -> Run:
             after, stage = rewrite.run(before, own), run.graph
             if after is not before:
                 backend = run.backend
-                if name == "partition":
+                if name in ("partition", "replicas"):
                     backend = Executor(backend.profile, backend.open_trips)
                 stage = unmarked(after, backend, keeps_gradient=context.is_stored)
                 verify(run.graph, stage, check_types=context.options.strict)
@@ -115,7 +115,7 @@ def run_passes(start: Run, passes: Sequence[Pass], context: Context) -> Run:
             if context.options.strict:
                 raise
             stage = run.graph
-            if name == "bind-sizes":  # without it, what the other passes made cannot run
+            if name in ("replicas", "bind-sizes"):  # without it, what the other passes made cannot run
                 run, stage = Run({"input": run.stages["input"]}, [], context.backend), run.stages["input"]
             own.notes = [Note(Entry.WARNING, f"the {name} pass {ROLLED_BACK}: {error!r}")]
         run.stages[f"{name}-again" if name in run.stages else name] = stage
@@ -145,8 +145,12 @@ def _described(rewrite: Pass, context: Context) -> str:
 def _is_due(name: str, run: Run, context: Context) -> bool:
     if name == "bind-sizes":
         return has_measures(run.graph) or bool(bind_sizes.inputs_with_extents(run.graph) and run.changed_by())
+    if name == "replicas":
+        return context.cluster is not None
     if name == "data-sizes":
         return NAMED in run.stages
     if name == "partition":
         return name in context.enabled and run.backend.is_compiled and partition.is_needed(run.graph)
+    if name == "schedule" and "replicas" in run.changed_by():  # which has done that
+        return False
     return name in context.enabled

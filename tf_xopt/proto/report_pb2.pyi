@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Report(_message.Message):
-    __slots__ = ("format_version", "name", "device", "jit_compile", "memory_limit", "peak_bytes_before", "peak_bytes_after", "flops_before", "flops_after", "entries", "largest_tensors", "trade_offs", "compiled_peak_bytes", "card", "verdict", "is_default_limit", "smallest_limit", "advice", "seconds_before", "seconds_after", "steps", "counted_bytes_before")
+    __slots__ = ("format_version", "name", "device", "jit_compile", "memory_limit", "peak_bytes_before", "peak_bytes_after", "flops_before", "flops_after", "entries", "largest_tensors", "trade_offs", "compiled_peak_bytes", "card", "verdict", "is_default_limit", "smallest_limit", "advice", "seconds_before", "seconds_after", "steps", "counted_bytes_before", "replicas", "received_bytes")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NOT_PLANNED: _ClassVar[Report.Verdict]
@@ -42,6 +42,8 @@ class Report(_message.Message):
     SECONDS_AFTER_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     COUNTED_BYTES_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     name: str
     device: str
@@ -64,7 +66,9 @@ class Report(_message.Message):
     seconds_after: float
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     counted_bytes_before: int
-    def __init__(self, format_version: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., jit_compile: bool = ..., memory_limit: _Optional[int] = ..., peak_bytes_before: _Optional[int] = ..., peak_bytes_after: _Optional[int] = ..., flops_before: _Optional[float] = ..., flops_after: _Optional[float] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., largest_tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., trade_offs: _Optional[_Iterable[_Union[TradeOff, _Mapping]]] = ..., compiled_peak_bytes: _Optional[int] = ..., card: _Optional[str] = ..., verdict: _Optional[_Union[Report.Verdict, str]] = ..., is_default_limit: bool = ..., smallest_limit: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., seconds_before: _Optional[float] = ..., seconds_after: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., counted_bytes_before: _Optional[int] = ...) -> None: ...
+    replicas: int
+    received_bytes: int
+    def __init__(self, format_version: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., jit_compile: bool = ..., memory_limit: _Optional[int] = ..., peak_bytes_before: _Optional[int] = ..., peak_bytes_after: _Optional[int] = ..., flops_before: _Optional[float] = ..., flops_after: _Optional[float] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., largest_tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., trade_offs: _Optional[_Iterable[_Union[TradeOff, _Mapping]]] = ..., compiled_peak_bytes: _Optional[int] = ..., card: _Optional[str] = ..., verdict: _Optional[_Union[Report.Verdict, str]] = ..., is_default_limit: bool = ..., smallest_limit: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., seconds_before: _Optional[float] = ..., seconds_after: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., counted_bytes_before: _Optional[int] = ..., replicas: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("name", "op", "seconds", "source")
@@ -119,7 +123,7 @@ class Entry(_message.Message):
     def __init__(self, kind: _Optional[_Union[Entry.Kind, str]] = ..., pass_name: _Optional[str] = ..., message: _Optional[str] = ..., source: _Optional[str] = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Loop(_message.Message):
-    __slots__ = ("extent", "tile", "trips", "remainder", "depth", "results", "recomputed")
+    __slots__ = ("extent", "tile", "trips", "remainder", "depth", "results", "recomputed", "trips_per_replica", "received_bytes")
     EXTENT_FIELD_NUMBER: _ClassVar[int]
     TILE_FIELD_NUMBER: _ClassVar[int]
     TRIPS_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +131,8 @@ class Loop(_message.Message):
     DEPTH_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_FIELD_NUMBER: _ClassVar[int]
+    TRIPS_PER_REPLICA_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     extent: int
     tile: int
     trips: int
@@ -134,7 +140,9 @@ class Loop(_message.Message):
     depth: int
     results: _containers.RepeatedScalarFieldContainer[str]
     recomputed: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, extent: _Optional[int] = ..., tile: _Optional[int] = ..., trips: _Optional[int] = ..., remainder: _Optional[int] = ..., depth: _Optional[int] = ..., results: _Optional[_Iterable[str]] = ..., recomputed: _Optional[_Iterable[str]] = ...) -> None: ...
+    trips_per_replica: int
+    received_bytes: int
+    def __init__(self, extent: _Optional[int] = ..., tile: _Optional[int] = ..., trips: _Optional[int] = ..., remainder: _Optional[int] = ..., depth: _Optional[int] = ..., results: _Optional[_Iterable[str]] = ..., recomputed: _Optional[_Iterable[str]] = ..., trips_per_replica: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "op", "type", "bytes", "source", "is_fused")

@@ -41,7 +41,8 @@ def headline(report: Report) -> str:
 def target(report: Report) -> str:
     back_end = "XLA" if report.jit_compile else "the ordinary executor"
     card = f" ({names.head(report.card, 32)})" if report.card else ""
-    return f"{back_end} on {report.device.upper()}{card}"
+    replicas = f", on each of {report.replicas:,} replicas" if report.replicas else ""
+    return f"{back_end} on {report.device.upper()}{card}{replicas}"
 
 
 def figures(report: Report) -> list[Figure]:
@@ -58,6 +59,7 @@ def figures(report: Report) -> list[Figure]:
         Figure("peak memory", f"about {format_size(report.peak_bytes_before)}", peak),
         Figure("time", f"about {format_seconds(before)}", time),
         Figure("arithmetic", format_flops(report.flops_before), format_flops(report.flops_after)),
+        *[Figure("received", "nothing", format_size(report.received_bytes))] * bool(report.replicas),
     ]
 
 

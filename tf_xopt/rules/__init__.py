@@ -4,6 +4,7 @@ from tf_xopt.rules import (  # noqa: F401 (importing a family registers it)
     contractions,
     distance_repair,
     elementwise,
+    exchanges,
     indexing,
     layout,
     linear_algebra,

@@ -33,7 +33,7 @@ class Fold(Combiner):
 
     def __post_init__(self) -> None:
         self.starts_at_zero = self.op in ("AddV2", "LogicalOr")
-        self.drifts = self.op == "AddV2"
+        self.is_sum = self.drifts = self.op == "AddV2"
         self.merge_copies = int(not self.starts_at_zero)
 
     def state_types(self, node: Node) -> list[TensorType]:
@@ -96,6 +96,8 @@ class Norm(Fold):
 class Position(Combiner):
     """ArgMax and ArgMin: the best value so far, and where it was first seen."""
 
+    keeps_order = True
+
     def state_types(self, node: Node) -> list[TensorType]:
         return [node.output.type, TensorType(node.inputs[0].dtype, node.output.shape)]
 
@@ -121,6 +123,7 @@ class Position(Combiner):
 class TopK(Combiner):
     """The best k so far. The op is stable, so with earlier tiles in front, ties keep their order."""
 
+    keeps_order = True
     effort = 300
     merge_copies = 4
 

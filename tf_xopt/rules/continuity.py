@@ -21,7 +21,7 @@ from tf_xopt.rules.random import STATEFUL_NORMALS
 from tf_xopt.rules.rule import Kind, kind_of, rule_for
 from tf_xopt.rules.softmax import DENSE_ENTROPY, SOFTMAXES, SPARSE_ENTROPY
 from tf_xopt.rules.statistics import EXP_SUM, SPREAD
-from tf_xopt.rules.traits import PRODUCT
+from tf_xopt.rules.traits import EXCHANGE, PRODUCT
 
 
 class Sensitivity(enum.Flag):
@@ -127,7 +127,7 @@ def carried_operands(result: Value, through_blends: bool = False) -> list[Value]
         return []
     if node.op in _BLENDS and not through_blends and not _has_one_term(node):
         return _picked_by_a_mask(node)
-    if node.op in ("IdentityN", "XlaOptimizationBarrier"):
+    if node.op in ("IdentityN", "XlaOptimizationBarrier") or (node.op in EXCHANGE and node.inputs):
         return [node.inputs[result.index]]
     containers = (VARIANT, "string")
     converts = node.op in _CONVERSIONS or result.dtype in containers

@@ -116,6 +116,8 @@ class Combiner:
     """Reduces along an index one tile at a time, by way of a running state."""
 
     starts_at_zero = False  # if not, the first tile's state starts it
+    is_sum = False  # whether `merge` only adds
+    keeps_order = False  # whether `merge` must get the tiles in order, to break ties as the op does
     drifts = False  # whether each merge rounds a running total; if so, `merge` takes states of any precision
     effort = 1  # the time to merge states, against copying them
     merge_copies = 1  # the scratch space of merging, in multiples of the state

@@ -53,6 +53,7 @@ GATHERS = Trait()  # reads positions that an operand lists, and on the executor 
 KEEPS_MAGNITUDES = Trait()  # its result holds elements of its first operand, unchanged but for their sign
 COPIES_LIST = Trait()  # it reads or writes every item of a tensor list, and not just one
 COMPOSITE = Trait()  # the splitter can spell it out in other ops, to cut an axis that its rule keeps whole
+EXCHANGE = Trait()  # among replicas. Each result comes from the operands that they all have at its position
 READS_SHAPE = Trait()  # its result depends on its operand's shape alone
 
 # The position of an operand that the op is linear in.

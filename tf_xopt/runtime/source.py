@@ -18,8 +18,11 @@ from tf_xopt.graph.importer import Argument, Importer, node_name
 from tf_xopt.graph.ir import Graph, post_order
 from tf_xopt.graph.subgraphs import for_xla
 from tf_xopt.graph.types import DType, TensorType, known_dims, refined, shape_from
+from tf_xopt.rules.exchanges import has_exchanges
 from tf_xopt.rules.state import has_sequence
 from tf_xopt.runtime.source_lines import SourceLines
+from tf_xopt.runtime.spread.copies import for_worker
+from tf_xopt.runtime.spread.replicas import Replicas
 from tf_xopt.tf_internals import Concrete, Tensor
 
 # On a seeded op, the function that it is from: both branches of a `cond` give their ops the same names.
@@ -36,12 +39,17 @@ class UnreadableError(ValueError):
 
 
 class Source:
-    """A concrete function's graph as it was traced."""
+    """A concrete function's graph as it was traced, and the replicas that run it if there are any."""
 
     def __init__(
-        self, concrete: Concrete, is_compiled: bool, unknown_dim: int = 0, has_one_plan: bool = True
+        self,
+        concrete: Concrete,
+        is_compiled: bool,
+        unknown_dim: int = 0,
+        has_one_plan: bool = True,
+        replicas: Replicas | None = None,
     ) -> None:
-        self.concrete, self.is_compiled = concrete, is_compiled
+        self.concrete, self.is_compiled, self.replicas = concrete, is_compiled, replicas
         self._graph_def = concrete.graph.as_graph_def(add_shapes=True)
         tf_internals.note_traced_names(concrete.graph, self._graph_def.library)
         self._effects = [op.name for op in concrete.graph.control_outputs]
@@ -107,6 +115,11 @@ class Source:
             raise UnreadableError(f"the graph cannot be read ({error}), so it is not rewritten") from error
 
     def function(self, outcome: pipeline.Outcome, is_twin: bool = False) -> Concrete:
+        if self.replicas and has_exchanges(outcome.graph):
+            # Inlined, its loops would take their callers' names, by which collectives find each other.
+            return runnable(
+                for_worker(outcome.graph, self.replicas), False, self.concrete, is_twin, is_inlined=False
+            )
         return runnable(outcome.graph, outcome.is_compiled, self.concrete, is_twin)
 
 
@@ -131,6 +144,7 @@ def runnable(
     is_twin: bool = False,
     lender: Concrete | None = None,
     like: Sequence[Tensor | None] = (),
+    is_inlined: bool = True,
 ) -> Concrete:
     """A graph as a function of flat tensors. Its first parameters resemble `like`, or the original's.
 
@@ -155,7 +169,7 @@ def runnable(
     ]
     digest = _digest(exported, graph) if is_compiled and not is_twin else ""
     twin_of = original if is_twin else None
-    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, digest)
+    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, digest, is_inlined)
 
 
 def _digest(exported: Exported, graph: Graph) -> str:

@@ -245,12 +245,13 @@ def build_function(
     is_compiled: bool,
     twin_of: Concrete | None = None,
     digest: str = "",
+    is_inlined: bool = True,
 ) -> Concrete:
     """A function of flat tensors, with no automatic control edges. `body` returns outputs and ops to run.
 
     Each parameter has a spec and, for a handle, a tensor that it resembles. A twin takes the other
     function's structured signature and captures. Functions with one `digest` must be equal, and are one
-    to the runtime.
+    to the runtime. A compiled function is never inlined into its caller.
     """
     with tf.init_scope(), stop_recording():
         graph = func_graph.FuncGraph(name)
@@ -264,7 +265,8 @@ def build_function(
                 graph.outputs = [tf.identity(output) for output in outputs]
             graph.control_outputs = list(effects)
         graph.structured_outputs, graph.variables = list(graph.outputs), list(graph._watched_variables)
-        attrs = {"_XlaMustCompile": True, "_noinline": True} if is_compiled else {}
+        attrs = {"_XlaMustCompile": True} if is_compiled else {}
+        attrs |= {"_noinline": True} if is_compiled or not is_inlined else {}
         if twin_of is not None:
             return _twin(graph, twin_of, attrs)
         flat_type = function_type_utils.derive_from_graph(graph)

@@ -1,12 +1,14 @@
 """Computes large tensors a tile at a time, in loops, so that they are never stored.
 
 `plan/` decides on the loops from shapes, `emit/` builds them, and `verify/` checks what was built.
-`prepare/` has the rewrites that the planner calls for on its way.
+`prepare/` has the rewrites that the planner calls for on its way, and `spreading.py` asks it for loops that
+replicas can share.
 """
 
 import math
 from typing import NamedTuple
 
+from tf_xopt.backends import Executor
 from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.context import Context, Note, everywhere
 from tf_xopt.passes.same_bits.marking import without_idle_tags
@@ -19,10 +21,15 @@ from tf_xopt.passes.split.emit.skipping import NO_ROOM, Skipper, not_skipped
 from tf_xopt.passes.split.plan.plan import Plan
 from tf_xopt.passes.split.plan.planner import Planner
 from tf_xopt.passes.split.prepare.categorical import with_searched_draws
+from tf_xopt.passes.split.prepare.draws import with_cuttable_draws
 from tf_xopt.passes.split.prepare.stored_values import with_aliases_to_tile
+from tf_xopt.passes.split.spreading import spread_plan
+from tf_xopt.proto.report_pb2 import Entry
 
 _MOST_REPLANS = 3
 _MARGIN = 0.97
+_SENT_DRAW = 2**16  # bytes
+_NOT_TUNED = "no loop was tuned, as all replicas must have the same tiles"
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -31,25 +38,23 @@ def run(graph: Graph, context: Context) -> Graph:
     threshold, budget = options.tensor_size_threshold or math.inf, backend.usable(context.limit)
     prepared = everywhere(without_idle_tags(graph), context, _before_planning)
     planner = _planner(context)
-    plan = context.plan = planner.plan(prepared, budget)
-    if plan.is_hopeless:
-        return graph
-    tuning_notes: list[Note] = []
-    if context.tuner and plan.fits:
-        tuned, tuning_notes = tuning.tuned(plan, planner, context)
-        plan = tuned if tuned.fits else plan
-    for replans in range(_MOST_REPLANS + 1):
-        emitted, result, emission_notes = _emitted(plan, planner, context, budget)
-        is_last = not plan.fits or context.is_probe or replans == _MOST_REPLANS
-        if is_last or (peak := verify.final_peak(result, context, budget)) <= budget:
-            break
-        # The price was too low. Leave out what it missed, and a little more.
-        tighter = planner.tightened(plan, prepared, _MARGIN * plan.price.peak * budget / peak)
-        if tighter.is_hopeless or tighter == plan:
-            break
-        plan = tighter
+    spread, obstacle = _spread(planner, prepared, context, budget)
+    # Each worker would find other tiles fastest.
+    is_tuned = context.tuner and not spread and not (context.cluster and context.cluster.workers > 1)
+    tuning_notes = [Note(Entry.LEFT_ALONE, _NOT_TUNED)] if context.tuner and not is_tuned else []
+    if spread:
+        plan, (emitted, result, emission_notes) = spread
+    else:
+        plan = context.plan = planner.plan(prepared, budget)
+        if plan.is_hopeless:
+            return graph
+        if is_tuned and plan.fits:
+            tuned, tuning_notes = tuning.tuned(plan, planner, context)
+            plan = tuned if tuned.fits else plan
+        plan, (emitted, result, emission_notes) = _verified(plan, planner, prepared, context, budget)
     context.plan = plan
     context.notes += [*notes.describe(plan), *tuning_notes]
+    context.notes += notes.on_spreading(plan, context.cluster, obstacle) if context.cluster else ()
     if result is not emitted and not plan.changes_graph:
         context.rewrote("put barriers after the tensors that are kept for later, so that XLA keeps no others")
     verify.note_large_tensors(result, context, threshold, min(budget / 4, backend.profile.worth_splitting))
@@ -62,6 +67,39 @@ class _Emission(NamedTuple):
     without_barriers: Graph
     graph: Graph
     notes: list[Note]
+
+
+def _verified(
+    plan: Plan, planner: Planner, graph: Graph, context: Context, budget: float
+) -> tuple[Plan, _Emission]:
+    """This plan for the graph or, if what is emitted of it is over the budget, a tighter one."""
+    for replans in range(_MOST_REPLANS + 1):
+        emission = _emitted(plan, planner, context, budget)
+        is_last = not plan.fits or context.is_probe or replans == _MOST_REPLANS
+        if is_last or (peak := verify.final_peak(emission.graph, context, budget)) <= budget:
+            break
+        # The price was too low. Leave out what it missed, and a little more.
+        tighter = planner.tightened(plan, graph, _MARGIN * plan.price.peak * budget / peak)
+        if tighter.is_hopeless or tighter == plan:
+            break
+        plan = tighter
+    return plan, emission
+
+
+def _spread(
+    planner: Planner, graph: Graph, context: Context, budget: float
+) -> tuple[tuple[Plan, _Emission] | None, str]:
+    """A plan that fits and has spread loops, or else what is in the way of all of them, if anything."""
+    if not context.cluster or context.is_probe or "spread" not in context.enabled:
+        return None, "the spread pass is off"
+    # Its compiled parts are called by the executor.
+    room = Executor(context.backend.profile).usable(context.limit)
+    if not (found := spread_plan(planner, graph, room, context.cluster)):
+        return None, ""
+    plan, emission = _verified(*found, context, budget)
+    if plan.is_spread and verify.final_peak(emission.graph, context, budget) <= budget:
+        return (plan, emission), ""
+    return None, "the exchange of results does not fit the limit"
 
 
 def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> _Emission:
@@ -86,6 +124,8 @@ def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> _
 
 def _before_planning(graph: Graph, context: Context) -> Graph:
     graph = with_searched_draws(graph, context)
+    if context.cluster and context.cluster.workers > 1:  # only the key then travels
+        graph = with_cuttable_draws(graph, _SENT_DRAW, context.limit, context.backend.is_compiled)
     graph = context.backend.before_planning(graph, context.limit, context.rewrote)
     return with_aliases_to_tile(graph, context.limit, context.backend)
 

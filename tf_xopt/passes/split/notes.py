@@ -10,12 +10,15 @@ from tf_xopt.graph.extents import planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.plan.plan import Compute, Loop, Plan, values_of
+from tf_xopt.passes.split.plan.pricing import loop_seconds
+from tf_xopt.passes.split.plan.shares import WORTHWHILE, Shares, is_sized
 from tf_xopt.passes.split.prepare.draws import draw_notes
 from tf_xopt.passes.split.prepare.user_loops import loop_notes
 from tf_xopt.proto import report_pb2
 from tf_xopt.proto.report_pb2 import Entry
 from tf_xopt.rules import traits
 from tf_xopt.rules.elementwise import ONCE
+from tf_xopt.rules.exchanges import Cluster
 from tf_xopt.rules.regions import LOOP, Window
 from tf_xopt.rules.rule import rule_for, why_no_rule
 from tf_xopt.sizes import format_size
@@ -99,6 +102,9 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         results=_names(result.sink.node for result in body.results),
         recomputed=_names(task.node for task in body.order[::-1] if task.node in tiled_before),
     )
+    if loop.cluster:
+        shares = Shares(loop, loop.cluster)
+        details.trips_per_replica, details.received_bytes = shares.trips, shares.received_bytes
     most = "" if isinstance(left, int) else "up to "
     message = (
         f"{'inside a loop, ' if depth else ''}cut axis {axis} of {value.describe()}, "
@@ -108,7 +114,47 @@ def _loop(loop: Loop, tiled_before: Collection[Node], depth: int) -> Note:
         f"to compute {_listed(details.results)}"
         f"{f'; recomputes {_listed(details.recomputed)}' if details.recomputed else ''}"
     )
-    return Note(Entry.REWRITTEN, message, value.node.origin, details, value.nbytes, loop.seconds)
+    return Note(
+        Entry.REWRITTEN,
+        message,
+        value.node.origin,
+        details,
+        value.nbytes,
+        loop_seconds(loop) if loop.cluster else loop.seconds,
+    )
+
+
+def on_spreading(plan: Plan, cluster: Cluster, obstacle: str) -> Iterator[Note]:
+    """For each outermost loop. `obstacle` is why none could be spread, if anything kept them all from it."""
+    steps = list(plan.steps)
+    for step in steps:
+        if isinstance(step, Compute):
+            steps += [inner for nested in step.nested for inner in nested.steps]
+            continue
+        value, shares = main_cut(step)[0], Shares(step, cluster)
+        if step.cluster:
+            message = (
+                f"spread the {shares.tiles} tiles of {value.describe()} over {cluster.replicas} replicas, "
+                f"{shares.trips} for each; {format_size(shares.received_bytes)} then travel to each"
+            )
+        else:
+            message = (
+                f"each replica computes all of {value.describe()}: {obstacle or _why_not_spread(shares)}"
+            )
+        kind = Entry.REWRITTEN if step.cluster else Entry.LEFT_ALONE
+        yield Note(kind, message, value.node.origin, nbytes=value.nbytes, seconds=step.seconds)
+    if not any(isinstance(step, Loop) for step in steps):
+        reason = obstacle or "no loop was found that would save more time than its results take to travel"
+        yield Note(Entry.LEFT_ALONE, f"each replica does all of the work: {reason}")
+
+
+def _why_not_spread(shares: Shares) -> str:
+    loop = shares.loop
+    if not is_sized(loop.body):
+        return "the size of its loop is not known until it runs"
+    if shares.seconds(loop.seconds) < WORTHWHILE * loop.seconds and shares.exchange_bytes > loop.room:
+        return f"to exchange its results would take {format_size(shares.exchange_bytes)}, which does not fit"
+    return f"sharing its loop would save too little, with {format_size(shares.received_bytes)} to travel"
 
 
 def _names(nodes: Iterable[Node]) -> list[str]:

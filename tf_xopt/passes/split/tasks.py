@@ -320,6 +320,12 @@ class Body:
     def least_tile(self) -> int:
         return max(least_tile(result.sink, self.units) for result in self.results)
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether a result depends on the order in which the tiles are merged."""
+        combiners = (sink.rule.combiner for sink, _ in self.results if sink.is_reducing)
+        return any(combiner and combiner.keeps_order for combiner in combiners)
+
     @cached_property
     def overhangs(self) -> bool:
         """Whether the first trip must leave out positions before a sink's axis, and so be the remainder."""

@@ -15,8 +15,10 @@ from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.passes.context import Note
 from tf_xopt.passes.split.emit.loops import Phase, WhileLoop
 from tf_xopt.passes.split.emit.lowering import Lowerer
+from tf_xopt.passes.split.emit.shares import SharedLoop
 from tf_xopt.passes.split.emit.skipping import Setting, Skipper
 from tf_xopt.passes.split.plan.plan import Compute, Division, Loop, Plan, Role, nested_plans
+from tf_xopt.passes.split.plan.shares import Shares
 from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.rules import rule_for
 from tf_xopt.rules.rule import Tile
@@ -73,7 +75,13 @@ class Emitter:
         """
         tile, left, trips = division
         masked = self._skipper.in_loop(loop.body, division, backend, setting) if self._skipper else None
-        shared = self._shared if self._shares_bodies and not nested_plans(loop) and not masked else {}
+        is_like_others = not (nested_plans(loop) or masked or loop.cluster)
+        shared = self._shared if self._shares_bodies and is_like_others else {}
+        shares = Shares(loop, loop.cluster) if loop.cluster else None
+        takes_turns = bool(masked) and not loop.body.keeps_order
+        if shares:
+            trips = shares.trips
+            masked = masked and masked.shared_by(shares.cluster.replicas, takes_turns)
 
         def once(part: str, build: Callable[[], Graph]) -> Graph:
             key = part, loop.body.work, division, loop.is_turned, backend
@@ -92,7 +100,12 @@ class Emitter:
         parts: Sequence[tuple[Size, Size, Graph]] = (
             masked.phases(trip_in) if masked else [(trips, trips, once("trip", lambda: trip_in(Setting())))]
         )
-        built = WhileLoop(rewriter, loop, division, backend, parts[0][2].parameters[0].dtype, first, zero)
+        index_type = parts[0][2].parameters[0].dtype
+        built = (
+            SharedLoop(rewriter, shares, takes_turns, backend, index_type, first, zero)
+            if shares
+            else WhileLoop(rewriter, loop, division, backend, index_type, first, zero)
+        )
 
         def phase(count: Size, end: Size, trip: Graph) -> Phase:
             body = once(f"body to {end}", lambda: built.body(trip))

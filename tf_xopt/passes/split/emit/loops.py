@@ -19,7 +19,7 @@ from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.rewriter import Rewriter
 from tf_xopt.graph.types import DType, TensorType
 from tf_xopt.passes.split.plan.plan import Division, Loop
-from tf_xopt.passes.split.tasks import Task
+from tf_xopt.passes.split.tasks import Result, Task
 
 
 class Phase(NamedTuple):
@@ -46,7 +46,7 @@ class WhileLoop:
     ) -> None:
         assert remainder or not loop.body.overhangs
         self._rewriter, self._loop, self._division = rewriter, loop, division
-        self._collectors, self._widths = _collectors(loop, division, backend)
+        self._collectors, self._widths = self._made_collectors(backend)
         origin = rewriter.cast(zero, index_type)
         stored = [rewriter.values[value] for value in loop.body.operands]
         firsts: Sequence[Sequence[Value] | None] = [None] * len(self._collectors)
@@ -56,6 +56,7 @@ class WhileLoop:
         self._operands = [rewriter.ints(0), *state, rewriter.plus(origin, division.remainder), *stored]
 
     def finish(self, phases: Sequence[Phase]) -> Node:
+        """Returns the node after which the results are whole."""
         rewriter, operands, changing = self._rewriter, self._operands, 1 + sum(self._widths)
         if rewriter.is_compiled and len(phases) > 1:  # XLA would copy a constant into each, and fold it there
             operands = [rewriter.fenced(x) if x.op == "Const" and x.contents is None else x for x in operands]
@@ -71,24 +72,37 @@ class WhileLoop:
             )
             node.trips = planned(trips)
             operands = [*node.outputs[:changing], *operands[changing:]]
-        states = zip(self._collectors, self._grouped(node.outputs[1:]))
-        results = [value for collector, state in states for value in collector.finish(rewriter, state)]
+        node, results = self._results(node, self._grouped(node.outputs[1:]))
         rewriter.values.update(zip((v for result in self._loop.body.results for v in result.values), results))
         return node
+
+    def _results(self, loop: Node, states: list[list[Value]]) -> tuple[Node, list[Value]]:
+        pairs = zip(self._collectors, states)
+        return loop, [
+            value for collector, state in pairs for value in collector.finish(self._rewriter, state)
+        ]
 
     def body(self, trip: Graph) -> Graph:
         builder = self._inner_builder()
         counter, *rest = builder.parameters
         first_unit, *stored = rest[sum(self._widths) :]
-        done = builder.times(builder.cast(counter, first_unit.dtype), self._division.tile)
-        unit = builder.map("AddV2", done, first_unit)
-        parts = self._grouped(builder.inline(trip, [unit, *stored]))
+
+        def start_of(tile: Value) -> Value:
+            done = builder.times(builder.cast(tile, first_unit.dtype), self._division.tile)
+            return builder.map("AddV2", done, first_unit)
+
+        unit = start_of(counter)
+        parts = self._grouped(builder.inline(trip, [start_of(self._tile_number(builder)), *stored]))
         state = [
             value
             for collector, old, new in zip(self._collectors, self._grouped(rest), parts)
             for value in collector.step(builder, old, new, counter, unit)
         ]
         return builder.finish("tile", [builder.plus(counter, 1), *state, first_unit, *stored])
+
+    def _tile_number(self, builder: Builder) -> Value:
+        """In the loop's body, the tile that this trip computes."""
+        return builder.parameters[0]
 
     def condition(self, end: Size) -> Graph:
         builder = self._inner_builder()
@@ -107,26 +121,31 @@ class WhileLoop:
         remaining = iter(values)
         return [list(islice(remaining, width)) for width in self._widths]
 
-
-def _collectors(loop: Loop, division: Division, backend: Backend) -> tuple[list[Collector], list[int]]:
-    """The collectors, and how many values each carries."""
-    collectors: list[Collector] = []
-    widths: list[int] = []
-    has_remainder = division.remainder > 0
-    for result in loop.body.results:
-        if result.sink.is_reducing:
-            types = loop.state_types(result)
-            collectors.append(_Reduction(result.sink, types, has_remainder))
-            widths.append(len(types))
-            continue
-        for value in result.values:
-            axis = result.axis(value)
+    def _made_collectors(self, backend: Backend) -> tuple[list[Collector], list[int]]:
+        """The collectors, and how many values each carries."""
+        collectors: list[Collector] = []
+        widths: list[int] = []
+        loop, division = self._loop, self._division
+        for result in loop.body.results:
+            if result.sink.is_reducing:
+                collectors.append(self._reduction(result))
+                widths.append(len(loop.state_types(result)))
+                continue
             stride, overhang = result.sink.cuts[0][1].scale // loop.body.units, result.sink.overhang
-            tiled = Tiled(value, axis, 1 if overhang else stride, division.trips, has_remainder)
-            collector = backend.collector(tiled)
-            collectors.append(_Overhanging(collector, stride, overhang) if overhang else collector)
-            widths.append(1)
-    return collectors, widths
+            for value, collected in zip(result.values, self._collected(result)):
+                axis, has_remainder = result.axis(value), division.remainder > 0
+                tiled = Tiled(collected, axis, 1 if overhang else stride, division.trips, has_remainder)
+                collector = backend.collector(tiled)
+                collectors.append(_Overhanging(collector, stride, overhang) if overhang else collector)
+                widths.append(1)
+        return collectors, widths
+
+    def _collected(self, result: Result) -> Sequence[Value]:
+        """Values of the types that the trips' tiles make up."""
+        return result.values
+
+    def _reduction(self, result: Result) -> Reduction:
+        return Reduction(result.sink, self._loop.state_types(result), self._division.remainder > 0)
 
 
 class _Overhanging(Collector):
@@ -148,7 +167,7 @@ class _Overhanging(Collector):
         return self._inner.finish(builder, state)
 
 
-class _Reduction(Collector):
+class Reduction(Collector):
     """Merges partial results with the op's combiner."""
 
     def __init__(self, sink: Task, state_types: list[TensorType], has_remainder: bool) -> None:
@@ -169,7 +188,11 @@ class _Reduction(Collector):
         merged = self._combiner.merge(builder, self._node, state, new)
         if self._is_started:
             return merged
-        return [builder.select(builder.map("Equal", trip, 0), a, b) for a, b in zip(new, merged)]
+        return [builder.select(self._is_first(builder, trip), a, b) for a, b in zip(new, merged)]
+
+    def _is_first(self, builder: Builder, trip: Value) -> Value:
+        """Whether the state holds nothing yet."""
+        return builder.map("Equal", trip, 0)
 
     def finish(self, builder: Builder, state: list[Value]) -> list[Value]:
         return self._combiner.finish(builder, self._node, state)

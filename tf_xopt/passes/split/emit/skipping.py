@@ -111,7 +111,8 @@ class Skipper:
         known = Known(trip, setting.on_trips(range(left, left + tile * trips, tile)).given)
         places = costly_sheets(trip, known, self._context)
         most_copies = self._most_copies // setting.copies
-        return MaskedLoop(self, trip, tile, left, trips, setting, places, most_copies) if places else None
+        starts = range(left, left + tile * trips, tile)
+        return MaskedLoop(self, trip, starts, trips, setting, places, most_copies) if places else None
 
 
 def _takes_too_much(old: Graph, new: Graph, backend: Backend, room: float, ceiling: float) -> bool:
@@ -124,20 +125,23 @@ def _takes_too_much(old: Graph, new: Graph, backend: Backend, room: float, ceili
 class MaskedLoop:
     skipper: Skipper
     trip: Graph  # without any loops of its own
-    tile: int
-    left: int
+    first_units: range  # of each tile
     trips: int
     setting: Setting  # of its operands
     places: Sequence[Sequence[Sheet]]
     most_copies: int
+    at_once: int = 1  # how many consecutive tiles replicas compute in one trip. 0 if a trip may have any
+
+    def shared_by(self, replicas: int, takes_turns: bool) -> MaskedLoop:
+        return replace(self, trips=math.ceil(self.trips / replicas), at_once=replicas * takes_turns)
 
     @property
     def remainder(self) -> Setting:
         return self.setting.on_trips(range(1))
 
     def setting_on(self, trips: range, phases: int) -> Setting:
-        first_units = range(self.left, self.left + self.tile * self.trips, self.tile)
-        return self.setting.on_trips(first_units[trips.start : trips.stop], phases)
+        tiles = slice(trips.start * self.at_once, trips.stop * self.at_once or None)
+        return self.setting.on_trips(self.first_units[tiles], phases)
 
     def phases(self, build: Callable[[Setting], Graph]) -> list[tuple[int, int, Graph]]:
         """For each, its trips, the trip before which it ends, and what `build` gives for it."""

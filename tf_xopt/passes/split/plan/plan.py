@@ -6,6 +6,7 @@
 | Drop a value and compute it again | a second step for it, `after` another. Later steps read that |
 | Tile an index, such as the batch | a `Loop` |
 | Tile with a halo | a `Loop` whose windows have one |
+| Share tiles out among replicas | a `Loop` that has a `cluster` |
 | Cut a user's loop into segments | a graph that `is_reformed`, with nested loops in its place |
 
 The schedule pass holds the back end to an order, where the budget needs that.
@@ -26,6 +27,7 @@ from tf_xopt.graph.extents import Size, derived
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.types import TensorType
 from tf_xopt.passes.split.tasks import Body, Result
+from tf_xopt.rules.exchanges import Cluster
 
 # A float32 total of this many like terms, added one by one, is off by about one part in 100,000.
 _MOST_NARROW_TRIPS = 1024
@@ -88,10 +90,11 @@ class Loop:
     inner: Plan | None = None
     inner_remainder: Plan | None = None
     after: Node | None = None  # as in `Compute`
+    cluster: Cluster | None = None  # the replicas that share its trips
     # What the planner knew. These follow from the rest, or do not change what the loop computes.
     room: float = field(default=math.inf, compare=False)  # the bytes that it may take while it runs
     footprint: Footprint = field(default=Footprint(), compare=False)  # the bytes that it will take
-    seconds: float = field(default=0, compare=False)
+    seconds: float = field(default=0, compare=False)  # for all of its trips on one device
 
     @property
     def division(self) -> Division:
@@ -175,6 +178,10 @@ class Plan:
         for step in self.steps:
             for plan in nested_plans(step):
                 yield from plan.walk()
+
+    @property
+    def is_spread(self) -> bool:
+        return any(isinstance(step, Loop) and step.cluster for plan in self.walk() for step in plan.steps)
 
     @property
     def changes_graph(self) -> bool:

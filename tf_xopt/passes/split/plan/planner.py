@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from tf_xopt.backends import Backend
 from tf_xopt.cost.heap import Footprint
 from tf_xopt.graph.extents import Size
-from tf_xopt.graph.ir import Graph, Node
+from tf_xopt.graph.ir import SELDOM, Graph, Node
 from tf_xopt.passes.split.plan.consistency import choose_consistently
 from tf_xopt.passes.split.plan.large_search import MANY_NODES, LargeSearch
 from tf_xopt.passes.split.plan.outline import Outline
@@ -34,6 +34,7 @@ from tf_xopt.passes.split.prepare.trips import trip_graph
 from tf_xopt.passes.split.prepare.user_loops import Form
 from tf_xopt.passes.split.tasks import Body
 from tf_xopt.rules import traits
+from tf_xopt.rules.exchanges import Cluster
 from tf_xopt.rules.random import STATEFUL
 
 _DEEPEST_NESTING = 3
@@ -59,6 +60,8 @@ class Planner:
     scheduler: str | None = "best"  # None if the schedule pass is off
     merges_loops: bool = True
     is_probe: bool = False  # whether any plan that fits will do
+    cluster: Cluster | None = None  # the replicas that its loops may be spread over
+    least_recipe: float = math.inf  # a value of this size may be a recipe, however fast it would be whole
     depth: int = 0  # how many generated loops are around the graph
     effort: Effort = field(default_factory=Effort)
 
@@ -94,8 +97,9 @@ class Planner:
         return finer if all(plan.fits for plan in finer) and footprint(finer).total < first.total else plans
 
     def _each_within(self, node: Node, room: float) -> tuple[Plan, ...]:
+        planner = replace(self, cluster=None, least_recipe=math.inf) if SELDOM in node.attrs else self
         return tuple(
-            replace(self, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
+            replace(planner, backend=self.backend.inside(node, graph)).plan(graph, room, Role.of(node, graph))
             for graph in node.subgraphs
         )
 
@@ -108,6 +112,7 @@ class Planner:
             self.tile_ceiling,
             self.scheduler,
             self._plan_trip if can_nest else None,
+            self.cluster,
         )
 
     def _plan_trip(self, body: Body, tile: Size, is_first: bool, room: float, ceiling: float) -> Plan:
@@ -120,7 +125,8 @@ class Planner:
         return self.effort.trips[key]
 
     def inside_loop(self, ceiling: float) -> Planner:
-        return replace(self, threshold=ceiling, tile_ceiling=ceiling, depth=self.depth + 1)
+        alone = replace(self, cluster=None, least_recipe=math.inf)
+        return replace(alone, threshold=ceiling, tile_ceiling=ceiling, depth=self.depth + 1)
 
     @property
     def is_spent(self) -> bool:
@@ -143,9 +149,8 @@ class Planner:
 
     def _always_stored(self, cap: float) -> float:
         """The size up to which a tensor is as fast whole as in tiles."""
-        return min(
-            cap, self.backend.profile.cache_size if self.depth else self.backend.profile.worth_splitting
-        )
+        profile = self.backend.profile
+        return min(cap, self.least_recipe - 1, profile.cache_size if self.depth else profile.worth_splitting)
 
     def _choose(self, graph: Graph, budget: float, cap: float) -> Choice:
         """The recipes and their loops, on the graph as it had to be prepared for them."""
@@ -162,6 +167,7 @@ class Planner:
             tile_bytes=min(self.tile_ceiling, self.backend.largest_tile, budget / 2),
             counts_fused=self.threshold < math.inf,
             budget=budget,
+            cluster=self.cluster,
         )
         choice = choose_consistently(move_into_bodies(graph, cap), limits, self.backend, self.merges_loops)
         for _ in range(2):  # a softmax in a loop's way is decomposed, and the next may then be in the way

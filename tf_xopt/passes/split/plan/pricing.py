@@ -18,6 +18,7 @@ from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.trip_counts import expected_trips
 from tf_xopt.passes.split.plan.plan import Loop, Plan, Price, Role, Step, nested_plans
+from tf_xopt.passes.split.plan.shares import Shares
 from tf_xopt.passes.split.plan.sketch import PlanSketch, Sketch, TripSketch
 from tf_xopt.passes.split.tasks import Body
 
@@ -173,7 +174,8 @@ def loop_footprint(loop: Loop, trips: Sequence[Price], backend: Backend) -> Foot
             ]
     working, library, _, made = Footprint.of_any([trip.footprint() for trip in trips])
     once = Footprint(working + widening + max(merging), library, made=made)
-    return once.repeated(trips[0].tensor_sizes, planned(loop.division.trips), backend)
+    alone = once.repeated(trips[0].tensor_sizes, planned(loop.division.trips), backend)
+    return Shares(loop, loop.cluster).footprint(alone) if loop.cluster else alone
 
 
 def seconds(plan: Plan) -> float:
@@ -195,7 +197,8 @@ def step_seconds(step: Step, fused: Collection[Value], backend: Backend) -> floa
 
 def loop_seconds(loop: Loop) -> float:
     """The loop's own estimate takes no account of what the plan for its trip repeats."""
-    return max(loop.seconds, seconds(loop.inner) * planned(loop.body.units) / loop.tile if loop.inner else 0)
+    alone = max(loop.seconds, seconds(loop.inner) * planned(loop.body.units) / loop.tile if loop.inner else 0)
+    return Shares(loop, loop.cluster).seconds(alone) if loop.cluster else alone
 
 
 def _run(sketch: Sketch, heap: Heap, budget: float, scheduler: str | None) -> Simulation:

@@ -51,7 +51,8 @@ def _loop(loop: Loop, depth: int) -> Iterator[str]:
     body, (tile, left, trips), index = loop.body, loop.division, _INDICES[depth]
     first = f" after one of {left}" if left else ""
     size = format_size(loop.footprint.total)
-    yield f"loop {index} over {body.units}: {trips} tiles of {tile}{first}, in {size}"
+    spread = f", spread over {loop.cluster.replicas} replicas" if loop.cluster else ""
+    yield f"loop {index} over {body.units}: {trips} tiles of {tile}{first}{spread}, in {size}"
 
     def line(verb: str, request: Request) -> str:
         windows = ", ".join(_window(window, body.units, index) for window in request.region)

@@ -16,11 +16,13 @@ from tf_xopt.graph.ir import Graph, Node, Value, post_order
 from tf_xopt.passes.split.plan.group import Group
 from tf_xopt.passes.split.plan.grouping import Grouper, Grouping, smallest_form
 from tf_xopt.passes.split.plan.plan import partial_bytes
+from tf_xopt.passes.split.plan.shares import spread_seconds
 from tf_xopt.passes.split.plan.timing import LoopModel
 from tf_xopt.passes.split.prepare.comparisons import Pins
 from tf_xopt.passes.split.prepare.stored_values import FOR_TILES
 from tf_xopt.passes.split.tasks import Body
 from tf_xopt.rules import Kind, rule_for, traits
+from tf_xopt.rules.exchanges import Cluster
 from tf_xopt.rules.rule import why_no_rule
 
 # Where memory does not call for loops, they must promise to take at most this share of the time.
@@ -109,6 +111,7 @@ class Limits:
     tile_bytes: float  # the ceiling on a tensor of a trip
     counts_fused: bool  # whether these also hold for values that XLA would fuse away
     budget: float
+    cluster: Cluster | None = None  # the replicas that loops may be spread over
 
     def is_crowded(self, body: Body) -> bool:
         """Whether a running total and the partial result that a trip adds to it take much of the budget."""
@@ -185,9 +188,12 @@ class _Chooser:
         self._from_indices = _made_from_indices(pins.graph)
         self.body = functools.cache(lambda group: group.body(grouper.tasks))
         self._models: dict[Hashable, LoopModel] = {}
-        self._best_seconds = functools.cache(
-            lambda model: model.best(limits.tile_bytes_in(model.body)).seconds
-        )
+        self._best_seconds = functools.cache(self._least_seconds)
+
+    def _least_seconds(self, model: LoopModel) -> float:
+        limits = self._limits
+        tiling = model.best(limits.tile_bytes_in(model.body))
+        return min(tiling.seconds, spread_seconds(model, tiling, limits.cluster, limits.budget))
 
     def model(self, body: Body) -> LoopModel:
         """Repeated blocks share one, as do different sets of recipes that come to the same loop."""
@@ -256,15 +262,17 @@ class _Chooser:
             if (
                 value.op not in traits.ALIAS
                 or value.node.inputs[0] in recipes
-                or self._has_large_scratch(value)
+                or self._is_read_in_tiles(value)
             ):
                 recipes[value] = None
                 recipes.update(dict.fromkeys(self._pins.companions.get(value, ())))
         return self._grouper.group(recipes, self._pins.fallbacks, self._seconds)
 
-    def _has_large_scratch(self, value: Value) -> bool:
-        """Whether a reader's scratch space is too large, so that it needs tiles even of a stored value."""
-        return any(self._scratch_to_cut(n) > self._limits.cap for n in self._pins.graph.consumers[value])
+    def _is_read_in_tiles(self, value: Value) -> bool:
+        """Whether a reader needs tiles even of a stored value: to be spread, or for its scratch space."""
+        return bool(self._limits.cluster and FOR_TILES in value.node.attrs) or any(
+            self._scratch_to_cut(n) > self._limits.cap for n in self._pins.graph.consumers[value]
+        )
 
     def _scratch_to_cut(self, node: Node) -> int:
         """What no lower cap on tensors would remove: the op's operand is fused into it, or has to exist."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,8 +12,10 @@ from tf_xopt.backends import Backend
 from tf_xopt.graph.extents import Size
 from tf_xopt.passes.split.plan.plan import Loop, Plan, Price, partial_bytes
 from tf_xopt.passes.split.plan.pricing import loop_footprint, loop_seconds, trip_price
+from tf_xopt.passes.split.plan.shares import Shares, spread_seconds
 from tf_xopt.passes.split.plan.timing import LoopModel, Tiling
 from tf_xopt.passes.split.tasks import Body
+from tf_xopt.rules.exchanges import Cluster
 
 # From a body, a tile, whether it is the first, a budget and a ceiling on tensors to the plan for that trip.
 PlanTrip = Callable[[Body, Size, bool, float, float], Plan]
@@ -26,7 +29,7 @@ _MOST_WASTE = 0.7  # the share of a loop's room that the allocator may waste
 
 
 class Sizer:
-    """For one loop. Without `plan_trip` it cannot nest.
+    """For one loop. Without `plan_trip` it cannot nest, and without `cluster` it cannot be spread.
 
     `ceiling` bounds the bytes of any tensor of a trip. It is the user's, or that of the enclosing loop.
     """
@@ -39,22 +42,49 @@ class Sizer:
         ceiling: float,
         scheduler: str | None,
         plan_trip: PlanTrip | None,
+        cluster: Cluster | None = None,
     ) -> None:
         self._model, self._body, self._backend = model, body, backend
         self._ceiling, self._scheduler, self._plan_trip = ceiling, scheduler, plan_trip
+        self._cluster = cluster
+        self._shared_by: Cluster | None = None  # what the tiles are evened for
 
     def seconds(self, room: float) -> float:
         """Roughly what `fastest` will take, found without planning any trip."""
         if partial_bytes(self._body) > room:
             return math.inf
-        return self.tilings(room, is_complete=False)[0].seconds
+        [tiling] = self.tilings(room, is_complete=False)
+        return min(tiling.seconds, spread_seconds(self._model, tiling, self._cluster, room))
 
     def fastest(self, room: float, may_nest: bool) -> Loop:
         """The loop that is expected to be fastest within the room, or else one that comes close to it."""
+        return self._spread(room, may_nest) or self._alone(room, may_nest)
+
+    def _spread(self, room: float, may_nest: bool) -> Loop | None:
+        if not (cluster := self._cluster):
+            return None
+        [tiling] = self.tilings(room, is_complete=False)
+        if spread_seconds(self._model, tiling, cluster, room) == math.inf:
+            return None
+        held = Shares(Loop(self._body, self._model.evened(tiling.tile, cluster)), cluster).held_bytes
+        sharing = copy.copy(self)
+        sharing._shared_by = cluster
+        loop = sharing._alone(room - held, may_nest)
+        shares = Shares(loop, cluster)
+        loop = replace(loop, cluster=cluster, footprint=shares.footprint(loop.footprint))
+        is_possible = (
+            shares.tiles > 1 and shares.exchange_bytes <= room and (not loop.inner or loop.inner.fits)
+        )
+        return loop if is_possible else None
+
+    def _evened(self, tile: int) -> int:
+        return self._model.evened(tile, self._shared_by)
+
+    def _alone(self, room: float, may_nest: bool) -> Loop:
         [tiling] = self.tilings(room, is_complete=False)
         least = self._body.least_tile
         if not may_nest:
-            tile = least if tiling.is_nested else self._model.evened(tiling.tile)
+            tile = least if tiling.is_nested else self._evened(tiling.tile)
             return self.flat(Loop(self._body, tile, room=room, seconds=self._model.seconds(tile)))
         loop = self.loop(tiling, room)
         # What a nested loop cannot cut shrinks only with the outer tile.
@@ -69,7 +99,7 @@ class Sizer:
 
     def _fastest_flat(self, room: float) -> Loop | None:
         for tiling in self._model.ranked(min(self._ceiling_in(room), room)):
-            loop = Loop(self._body, self._model.evened(tiling.tile), room=room, seconds=tiling.seconds)
+            loop = Loop(self._body, self._evened(tiling.tile), room=room, seconds=tiling.seconds)
             if not tiling.is_nested and self._fits_flat(loop):
                 return self.flat(loop)
         return None
@@ -81,7 +111,7 @@ class Sizer:
         keeps_long_tile = self._plan_trip and not self._backend.fuses_reductions
         for _ in range(_MOST_SHRINKS):
             tiling = model.best(ceiling)
-            tile = model.evened(tiling.tile)
+            tile = self._evened(tiling.tile)
             if tiling.is_nested or tile <= self._body.least_tile or self._trip_price(tile).peak <= room:
                 break
             if keeps_long_tile and self._trip_price(self._body.least_tile).peak > room:
@@ -93,7 +123,7 @@ class Sizer:
     def loop(self, tiling: Tiling, room: float) -> Loop:
         """The loop with this tiling. Its trips get plans if it says so, or if they do not fit."""
         loop = Loop(
-            self._body, self._model.evened(tiling.tile), tiling.is_turned, room=room, seconds=tiling.seconds
+            self._body, self._evened(tiling.tile), tiling.is_turned, room=room, seconds=tiling.seconds
         )
         if not self._plan_trip or (not tiling.is_nested and self._fits_flat(loop)):
             return self.flat(loop)
@@ -119,7 +149,7 @@ class Sizer:
             return loop
         # Half of a tile that leaves no remainder often leaves none either.
         halvings = math.ceil(math.log2(loop.footprint.library / most_bytes))
-        tile = self._model.evened(loop.tile >> halvings)
+        tile = self._model.evened(loop.tile >> halvings, loop.cluster)
         return self.flat(replace(loop, tile=tile, seconds=self._model.seconds(tile)))
 
     def flat(self, loop: Loop) -> Loop:
@@ -140,7 +170,7 @@ class Sizer:
         if len(loops) != 1 or loops[0].body.units != tile or loops[0].tile < self._body.least_tile:
             return None
         # Without that copy, there may be room for a larger tile.
-        tiles = [model.evened(min(factor * loops[0].tile, loop.tile)) for factor in (1, 2)]
+        tiles = [self._evened(min(factor * loops[0].tile, loop.tile)) for factor in (1, 2)]
         singles = (replace(loop, tile=each) for each in sorted(tiles, key=model.seconds))
         return next((self.flat(single) for single in singles if self._fits_flat(single)), None)
 

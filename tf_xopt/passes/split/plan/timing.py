@@ -12,9 +12,11 @@ from tf_xopt.cost import work
 from tf_xopt.cost.timing import without_page_faults
 from tf_xopt.graph.extents import Size, planned
 from tf_xopt.graph.ir import Node, Value
+from tf_xopt.passes.split.plan.shares import balanced_tile
 from tf_xopt.passes.split.tasks import Body, Request, Task
 from tf_xopt.rules import Kind, traits
 from tf_xopt.rules.contractions import copied_operands, is_of_matrices
+from tf_xopt.rules.exchanges import Cluster
 from tf_xopt.rules.regions import Window
 
 _NESTING_OVERHEAD = 1.25
@@ -101,7 +103,7 @@ class LoopModel:
         self._stored = {request.value for request in body.reads}
         slices = {request: _bytes_of(request) for request in body.reads if not request.is_whole}
         self._slices = list(slices.values())  # of stored values, which each trip copies
-        self._evened: dict[int, int] = {}
+        self._evened: dict[tuple[int, Cluster | None], int] = {}
         self._ops: list[_Op] = []
         self._tensors: list[_Tensor] = []
         # The operands of products that no trip changes, and that each lays out anew: for the kernel, beside
@@ -249,11 +251,14 @@ class LoopModel:
             )
         ]
 
-    def evened(self, tile: int) -> int:
-        """A tile of this size or a little less, but a workable one, that leaves the least remainder."""
-        if tile not in self._evened:
-            self._evened[tile] = _evened(tile, self.body, self._backend.profile.alignment)
-        return self._evened[tile]
+    def evened(self, tile: int, cluster: Cluster | None = None) -> int:
+        """A workable tile of at most this size, with the least remainder or the evenest shares."""
+        if (tile, cluster) not in self._evened:
+            body, alignment = self.body, self._backend.profile.alignment
+            self._evened[tile, cluster] = (
+                balanced_tile(body, tile, cluster, alignment) if cluster else _evened(tile, body, alignment)
+            )
+        return self._evened[tile, cluster]
 
     def _outer_tiles(self, longest_flat_tile: int) -> set[int]:
         """The tiles inside which to try a nested loop."""

@@ -6,6 +6,8 @@ alias of an input can, and so can a value of which the result is only an alias.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tf_xopt.backends import Backend
 from tf_xopt.graph.ir import Graph, Node, Value
 from tf_xopt.graph.rewriter import Replacement, Rewriter
@@ -17,14 +19,20 @@ _LEAST_SHARE = 1 / 4  # of the limit. Less scratch space is not worth a loop
 
 def with_aliases_to_tile(graph: Graph, limit: float, backend: Backend, is_trip: bool = False) -> Graph:
     """In the graph of a loop's trip, the holes that an op's scratch space leaves count too."""
+
+    def takes_much(node: Node) -> bool:
+        waste = backend.rerun_waste_bytes([node], ()) if is_trip else 0
+        return backend.held_bytes(node) + waste > _LEAST_SHARE * limit
+
+    return with_aliases_for(graph, takes_much)
+
+
+def with_aliases_for(graph: Graph, is_due: Callable[[Node], bool]) -> Graph:
     outputs = set(graph.outputs)
     aliased: dict[Node, Value] = {}
     for node in graph.nodes:
         rule = rule_for(node)
-        if not rule or not (rule.free or rule.reduced):
-            continue
-        waste = backend.rerun_waste_bytes([node], ()) if is_trip else 0
-        if backend.held_bytes(node) + waste > _LEAST_SHARE * limit:
+        if rule and (rule.free or rule.reduced) and is_due(node):
             largest = max((*node.inputs, *node.outputs), key=lambda value: value.nbytes)
             if largest in outputs if largest.node is node else not rule_for(largest.node):
                 aliased[node] = largest

@@ -5,9 +5,14 @@ The same-bits rule is checked after every pass, by the pipeline.
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
+from tf_xopt.backends import Executor
 from tf_xopt.backends.scratch import allowance_bytes
 from tf_xopt.cost.heap import heap_of, peak_bytes
 from tf_xopt.graph.ir import Graph, Node, Value
+from tf_xopt.passes import replicas
 from tf_xopt.passes.context import Context, Note
 from tf_xopt.passes.same_bits.marking import unmarked
 from tf_xopt.passes.schedule import arranged
@@ -23,8 +28,15 @@ _NOTABLE_BYTES, _NOTABLE_SHARE = 10**6, 1 / 64
 
 def final_peak(graph: Graph, context: Context, budget: float) -> int:
     """The peak of the graph that will run: held in order if need be, and with barriers for its tags."""
-    final = unmarked(arranged(graph, context, budget), context.backend, keeps_gradient=context.is_stored)
-    return peak_bytes(final, context.backend)
+    backend = context.backend
+    if context.cluster and (parts := replicas.run(graph, replace(context, notes=[]))) is not graph:
+        # The executor runs this, and may use less of the limit than the budget's back end.
+        executor = Executor(backend.profile, backend.open_trips)
+        return math.ceil(
+            peak_bytes(unmarked(parts, executor), executor) * backend.usable(1) / executor.usable(1)
+        )
+    final = unmarked(arranged(graph, context, budget), backend, keeps_gradient=context.is_stored)
+    return peak_bytes(final, backend)
 
 
 def note_large_tensors(graph: Graph, context: Context, threshold: float, notable: float) -> None:

@@ -1,0 +1,86 @@
+"""From the graph that every replica runs to the one that this worker does.
+
+Each of its replicas gets a copy of the pure ops. A stateful op runs once, with the first replica's operands,
+and all replicas read what it gives. So does a loop or a branch that holds exchanges, whose own graphs are
+copied in the same way.
+"""
+
+from __future__ import annotations
+
+from tf_xopt.graph.ir import BRANCH_OPS, PARAMETER, WHILE_OPS, Graph, Node, Value
+from tf_xopt.graph.ops import Builder
+from tf_xopt.graph.subgraphs import LOWERED, unplaced
+from tf_xopt.rules import traits
+from tf_xopt.rules.exchanges import RESERVE, communicates
+from tf_xopt.runtime.spread.collectives import Exchanger
+from tf_xopt.runtime.spread.replicas import Replicas
+from tf_xopt.tf_internals import placement
+
+
+def for_worker(graph: Graph, replicas: Replicas) -> Graph:
+    builder, locals_ = Builder(False), range(len(replicas.devices))
+    parameters = {old: builder.parameter(old.type, old) for old in graph.parameters}
+    values = [dict(parameters) for _ in locals_]
+    stand_ins: list[dict[Node, Node]] = [
+        {old.node: new.node for old, new in parameters.items()} for _ in locals_
+    ]
+    exchangers = [Exchanger(builder, replicas, local) for local in locals_]
+    collectives: list[Node] = []  # each must run, as other replicas wait for it
+
+    def start(node: Node, local: int, *more: Node) -> list[Value]:
+        waits = (stand_ins[local][source] for source in node.controls if source.op != RESERVE)
+        builder.origin, builder.controls = node.origin, tuple(dict.fromkeys((*waits, *more)))
+        return [values[local][x] for x in node.inputs]
+
+    for node in graph.nodes:
+        if node.op in (PARAMETER, RESERVE):
+            continue
+        if node.op in traits.EXCHANGE:
+            for local, exchanger in enumerate(exchangers):
+                builder.device = replicas.devices[local]
+                values[local].update(zip(node.outputs, exchanger.results(node, start(node, local))))
+                assert exchanger.last is not None
+                stand_ins[local][node] = exchanger.last
+                collectives.append(exchanger.last)
+            continue
+        is_shared = not node.is_pure or communicates(node) or any(x.dtype == "resource" for x in node.outputs)
+        for local in locals_:
+            if local and is_shared:
+                copy = stand_ins[0][node]
+            elif communicates(node):
+                copy = _with_copies_inside(
+                    builder, node, start(node, 0, *collectives[-len(locals_) :]), replicas
+                )
+                collectives.append(copy)
+            else:
+                copy = builder.copy(node, start(node, local))
+                if not is_shared:
+                    _place(copy, replicas.devices[local], keeps_own=not local)
+            values[local].update(zip(node.outputs, copy.outputs))
+            stand_ins[local][node] = copy
+    effects = [stand_ins[0][node] for node in graph.effects if node.op != RESERVE]
+    return builder.finish(
+        graph.name, [values[0][x] for x in graph.outputs], [*effects, *collectives], graph.attrs
+    )
+
+
+def _with_copies_inside(builder: Builder, node: Node, inputs: list[Value], replicas: Replicas) -> Node:
+    """Only a loop or a branch that is lowered to Switch and Merge ops can span devices.
+
+    Collectives in such a loop go by its name, which must be the same on all workers.
+    """
+    attrs = node.attrs_with(lambda subgraph: for_worker(subgraph, replicas))
+    if len(replicas.devices) > 1 and node.op in (*WHILE_OPS, *BRANCH_OPS):
+        attrs[LOWERED] = True
+    if node.op in WHILE_OPS:
+        attrs["parallel_iterations"] = 1
+    copy = builder.copy(node, inputs, attrs)
+    copy.name, copy.origin = "", copy.origin._replace(name="spread")
+    return copy
+
+
+def _place(node: Node, device: str, keeps_own: bool) -> None:
+    """The first replica's ops stay where they were put, such as beside each copy of a mirrored variable."""
+    node.device = placement.merged(device, node.device) if keeps_own else device
+    attrs = node.attrs if keeps_own else node.attrs_with(unplaced)
+    node.attrs = {key: attr for key, attr in attrs.items() if key != "_class"}
