@@ -116,7 +116,7 @@ class Source:
 
     def function(self, outcome: pipeline.Outcome, is_twin: bool = False) -> Concrete:
         if self.replicas and has_exchanges(outcome.graph):
-            # Inlined, its loops would take their callers' names, by which collectives find each other.
+            # Inlined into a caller's lowered loop or branch, its collectives could hang.
             return runnable(
                 for_worker(outcome.graph, self.replicas), False, self.concrete, is_twin, is_inlined=False
             )

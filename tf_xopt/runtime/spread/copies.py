@@ -7,9 +7,12 @@ copied in the same way.
 
 from __future__ import annotations
 
-from tf_xopt.graph.ir import BRANCH_OPS, PARAMETER, WHILE_OPS, Graph, Node, Value
+from dataclasses import replace
+
+from tf_xopt.graph.ir import CALL_OPS, PARAMETER, WHILE_OPS, Graph, Node, Value, behind_identities
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.subgraphs import LOWERED, unplaced
+from tf_xopt.graph.types import RESOURCE
 from tf_xopt.rules import traits
 from tf_xopt.rules.exchanges import RESERVE, communicates
 from tf_xopt.runtime.spread.collectives import Exchanger
@@ -43,7 +46,7 @@ def for_worker(graph: Graph, replicas: Replicas) -> Graph:
                 stand_ins[local][node] = exchanger.last
                 collectives.append(exchanger.last)
             continue
-        is_shared = not node.is_pure or communicates(node) or any(x.dtype == "resource" for x in node.outputs)
+        is_shared = not node.is_pure or communicates(node) or any(x.dtype == RESOURCE for x in node.outputs)
         for local in locals_:
             if local and is_shared:
                 copy = stand_ins[0][node]
@@ -65,18 +68,30 @@ def for_worker(graph: Graph, replicas: Replicas) -> Graph:
 
 
 def _with_copies_inside(builder: Builder, node: Node, inputs: list[Value], replicas: Replicas) -> Node:
-    """Only a loop or a branch that is lowered to Switch and Merge ops can span devices.
-
-    Collectives in such a loop go by its name, which must be the same on all workers.
-    """
-    attrs = node.attrs_with(lambda subgraph: for_worker(subgraph, replicas))
-    if len(replicas.devices) > 1 and node.op in (*WHILE_OPS, *BRANCH_OPS):
+    attrs = node.attrs_with(lambda subgraph: _as_one_call(for_worker(subgraph, replicas)))
+    attrs.pop(LOWERED, None)
+    # Unless it is lowered, a loop or a branch must be on the device of every variable that it is given.
+    if len(replicas.devices) > 1 and node.op not in CALL_OPS and any(x.dtype == RESOURCE for x in inputs):
         attrs[LOWERED] = True
     if node.op in WHILE_OPS:
         attrs["parallel_iterations"] = 1
-    copy = builder.copy(node, inputs, attrs)
-    copy.name, copy.origin = "", copy.origin._replace(name="spread")
-    return copy
+    return builder.copy(node, inputs, attrs)
+
+
+def _as_one_call(graph: Graph) -> Graph:
+    """A call can span devices. So can Switch and Merge ops, but collectives among those can hang."""
+    builder = Builder(False)
+    operands = [builder.parameter(x.type, x) for x in graph.parameters]
+    call = builder.add(
+        "StatefulPartitionedCall",
+        operands,
+        [x.type for x in graph.outputs],
+        f=replace(graph, attrs={"_noinline": True}),
+        Tout=tuple(x.dtype for x in graph.outputs),
+    )
+    given = dict(zip(graph.parameters, operands))
+    results = [given.get(behind_identities(old), new) for old, new in zip(graph.outputs, call.outputs)]
+    return builder.finish(graph.name, results, [call])
 
 
 def _place(node: Node, device: str, keeps_own: bool) -> None:
