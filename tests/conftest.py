@@ -8,9 +8,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 import pytest
 import tensorflow as tf
 
-# The second device is for the tests of tf.distribute, and must be asked for before TensorFlow starts.
+# The other devices are for the tests of tf.distribute, and must be asked for before TensorFlow starts.
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
 tf.get_logger().setLevel("ERROR")
 

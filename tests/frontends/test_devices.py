@@ -54,13 +54,13 @@ def two_cards():
 @pytest.mark.parametrize(
     ("scope", "name"),
     [("", "GPU:0"), ("/gpu:1", "GPU:1"), ("/device:CPU:*", "CPU:0"), (SECOND, "CPU:1"), ("/GPU:2", "GPU:0"),
-     ("/CPU:2", "GPU:0"), ("/job:localhost/device:GPU:1", "GPU:1")],
+     ("/CPU:7", "GPU:0"), ("/job:localhost/device:GPU:1", "GPU:1")],
 )  # fmt: skip
 def test_placement_is_soft(two_cards, scope, name):
     assert devices.placed(scope).name == f"/job:localhost/replica:0/task:0/device:{name}"
 
 
-@pytest.mark.parametrize("scope", [None, "/GPU:0", "/GPU:7", "/CPU:0", SECOND, "/CPU:2"])
+@pytest.mark.parametrize("scope", [None, "/GPU:0", "/GPU:7", "/CPU:0", SECOND, "/CPU:7"])
 def test_placement_is_tensorflow_s(scope):
     with tf.device(scope):
         assert tf.function(tf.exp, jit_compile=True)(X).device == devices.current().name

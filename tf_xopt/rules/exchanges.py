@@ -45,6 +45,9 @@ class Cluster(NamedTuple):
     workers: int  # processes, each with the same number of replicas
     link: Link
 
+    def __repr__(self) -> str:
+        return f"{self.replicas} replicas in {self.workers} workers"
+
     def pieces(self, nbytes: int) -> int:
         """The number of messages in which a tensor travels."""
         if self.link.piece == math.inf:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tf_xopt.backends import Executor
+from tf_xopt.cost.heap import peak_bytes
 from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.context import Context
 from tf_xopt.passes.replicas import agreement, order, parts
@@ -35,6 +36,13 @@ def run(graph: Graph, context: Context) -> Graph:
     ordered = order.in_order(agreed, cluster)
     executor = Executor(backend.profile, backend.open_trips)
     budget = executor.usable(context.limit)
-    # Only data can hold XLA to an order, and no data leads from one compiled part into another's middle.
-    held = arranged(ordered, context, budget) if backend.is_compiled else ordered
-    return arranged(parts.compiled(held, backend.compiled()), replace(context, backend=executor), budget)
+
+    def in_parts(graph: Graph) -> Graph:
+        return arranged(parts.compiled(graph, backend.compiled()), replace(context, backend=executor), budget)
+
+    result = in_parts(ordered)
+    if peak_bytes(result, executor) <= budget or not backend.is_compiled:
+        return result
+    # Each op goes in the earliest part that it can, unless the planned order is first made one of data.
+    held = arranged(ordered, context, budget)
+    return result if held is ordered else min(result, in_parts(held), key=lambda g: peak_bytes(g, executor))

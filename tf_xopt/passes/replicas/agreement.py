@@ -32,11 +32,11 @@ def agreed(graph: Graph, cluster: Cluster) -> Graph:
 def _agreed(graph: Graph, cluster: Cluster, is_nested: bool, is_condition: bool) -> Graph:
     """A worker's replicas share its stateful ops and its conditions, so those matter only among workers."""
     graph = _with_nested_agreed(graph, cluster)
-    needed = list(_subjects(graph))
+    needed: list[Value] = []
     if cluster.workers > 1:
         graph = _from_the_chief(graph, _draws(graph), cluster)
-        needed = [*_subjects(graph), *_written_or_deciding(graph), *graph.outputs[:is_condition]]
-    return _from_the_chief(graph, _to_send(graph, needed, is_nested), cluster)
+        needed = [*_written_or_deciding(graph), *(graph.outputs if is_condition else ())]
+    return _from_the_chief(graph, _to_send(graph, [*needed, *_subjects(graph)], is_nested), cluster)
 
 
 def _with_nested_agreed(graph: Graph, cluster: Cluster) -> Graph:
@@ -133,7 +133,7 @@ def _to_send(graph: Graph, needed: Iterable[Value], is_nested: bool) -> list[Val
     def hands_on(value: Value) -> bool:
         node = value.node
         is_exact = kind_of(node) in _ADD_NOTHING_UP or node.op in traits.SELECTS or node.op in traits.GATHERS
-        return is_exact or traits.is_free(node) * (node.op != PARAMETER) > 0 or _reads(node)
+        return is_exact or (traits.is_free(node) and node.op != PARAMETER) or _reads(node)
 
     for value in sorted(set(needed), key=lambda x: (graph.positions[x.node], x.index)):
         behind = post_order([value], lambda x: x.node.inputs if hands_on(x) and not is_common(x) else ())

@@ -54,11 +54,11 @@ def compiled(graph: Graph, xla: Backend) -> Graph:
 
 
 def _in_parts(graph: Graph, xla: Backend) -> Graph:
-    home, places = _homes(graph), graph.positions
+    home, given = _homes(graph), graph
     graph = map_subgraphs(
         graph, lambda node, subgraph: subgraph if node in home else _in_parts(subgraph, xla)
     )
-    home = home if graph.positions is places else _homes(graph)
+    home = home if graph is given else _homes(graph)
     heap = heap_of(graph, xla)
 
     def is_copied(value: Value) -> bool:
