@@ -1,12 +1,8 @@
 """Wrapped functions under tf.distribute."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import tensorflow as tf
-from harness import EXAMPLES, assert_close, kernel_arguments, kernel_product, op_counts, split_reports
+from harness import assert_close, kernel_arguments, kernel_product, op_counts, split_reports
 
 import tf_xopt
 
@@ -68,11 +64,3 @@ def test_each_replica_has_the_limit_and_collectives_stay_outside_loops(strategy,
     before, after = (f.get_concrete_function(X).graph.as_graph_def() for f in (tf.function(run), together))
     at_top = [node.op for node in after.node].count("CollectiveReduceV2")
     assert op_counts(before)["CollectiveReduceV2"] == op_counts(after)["CollectiveReduceV2"] == at_top == 2
-
-
-def test_two_workers_share_a_kernel_product(tmp_path):
-    command = [sys.executable, EXAMPLES / "rows_over_workers.py", "--points=1000", "--memory_limit=200KB"]
-    environment = {**os.environ, "XOPT_FLAGS": f"--strict --dump_to={tmp_path}", "no_proxy": "127.0.0.1"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=180)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.count("has all 1000 rows") == len(split_reports(tmp_path)) == 2

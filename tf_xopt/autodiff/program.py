@@ -156,25 +156,21 @@ class Program:
         self, keys: tuple[Key, ...], operands: list[Tensor], generators: Generators | None
     ) -> list[Tensor]:
         generators = generators if self._draws else None
-        if not self._source.replicas:
-            return self._call_here(keys, operands, generators)
-        self._function(keys, generators, False)  # what can fail must do so before the handshake
-        return self._spread_call(keys)(lambda: self._call_here(keys, operands, generators), operands)
+
+        def call(is_alone: bool) -> list[Tensor]:
+            how = tf_internals.call_on_this_thread if is_alone else tf_internals.call_raw
+            run = functools.partial(how, self._function(keys, generators, is_alone), operands)
+            return self._spread_call(keys)(run, operands, is_alone) if self._source.replicas else run()
+
+        is_one_op = self._is_compiled and not self._source.replicas
+        if is_one_op or not pool.is_called_back() or not tf.executing_eagerly():
+            return call(False)
+        with pool.waiting() as has_thread:
+            return call(not has_thread)
 
     def _spread(self, keys: tuple[Key, ...]) -> SpreadCall:
         assert self._source.replicas is not None
         return SpreadCall(self._source.replicas, self._plan(keys).outcome.graph, self._options)
-
-    def _call_here(
-        self, keys: tuple[Key, ...], operands: list[Tensor], generators: Generators | None
-    ) -> list[Tensor]:
-        function = self._function(keys, generators, False)
-        if self._is_compiled or not pool.is_called_back() or not tf.executing_eagerly():
-            return tf_internals.call_raw(function, operands)
-        with pool.waiting() as has_thread:
-            if has_thread:
-                return tf_internals.call_raw(function, operands)
-        return tf_internals.call_on_this_thread(self._function(keys, generators, True), operands)
 
     def derivative(self, watched: Watched) -> Program:
         """The plan of the trace's gradient for these shapes."""
@@ -184,14 +180,17 @@ class Program:
 
     def _export(self, keys: tuple[Key, ...], generators: Generators | None, is_alone: bool) -> Concrete:
         """The function to run, perhaps on one thread alone. The saved values `keys` follow its results."""
+        function = self._exported(keys, generators, is_alone)
+        return self._spread_call(keys).guarded(function, is_alone) if self._source.replicas else function
+
+    def _exported(self, keys: tuple[Key, ...], generators: Generators | None, is_alone: bool) -> Concrete:
         checked = self._plan(keys)
-        if is_alone and has_branches(checked.outcome.graph):
+        if is_alone and not self._is_compiled and has_branches(checked.outcome.graph):
             raise RuntimeError(f"tf_xopt: {self._name}: {_NO_THREAD}")
         if generators or is_alone:
             graph = generators.bind(checked.outcome.graph) if generators else checked.outcome.graph
-            return self._source.function(
-                replace(checked.outcome, graph=unlowered(graph) if is_alone else graph)
-            )
+            outcome = replace(checked.outcome, graph=unlowered(graph) if is_alone else graph)
+            return self._source.function(outcome, is_alone=is_alone)
         if checked.function or keys or self._order or checked.outcome.is_worth_running:
             return checked.function or self._source.function(self._guarded(checked.outcome))
         return self._source.concrete

@@ -21,7 +21,7 @@ from tf_xopt.autodiff.traces import Traced, Watched
 from tf_xopt.frontends.refusals import sending_refusals
 from tf_xopt.runtime import devices
 from tf_xopt.runtime.generators import Generators
-from tf_xopt.runtime.spread.calls import in_turn
+from tf_xopt.runtime.spread.calls import calling_on, in_turn
 from tf_xopt.tf_internals import Tensor, placement, pool, tapes, vectorizing
 
 Handles = Mapping[int, Tensor]  # by position, the eager handles among some operands
@@ -60,11 +60,16 @@ class _Call:
         traced = functools.reduce(Traced.gradient, path, self._traced)
         models, count = tf_internals.flat_outputs(traced.source.concrete), len(operands) - bool(path)
         dtypes = [*(t.dtype for t in models), *[tf.variant] * (not path)]
-        run = functools.partial(self._backward, path) if path else self._forward
-        call_back = functools.partial(_call_back, run, operands, handles, dtypes)
-        results = in_turn(call_back) if traced.source.replicas else call_back()
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            with calling_on(traced.source.replicas):
+                return self._backward(path, *tensors) if path else self._forward(*tensors)
+
+        results = _call_back(run, operands, handles, dtypes)
         if not results:
             return results
+        if traced.source.replicas:
+            in_turn(results)
         call = results[0].op
         for result, model in zip(results, models):
             result.set_shape(model.shape)

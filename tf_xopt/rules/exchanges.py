@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import FOR_REPLICAS, Graph, Node, Value
 from tf_xopt.graph.memo import per_graph
 from tf_xopt.graph.ops import Builder
@@ -26,8 +27,8 @@ traits.EXCHANGE.declare([GATHER, SUM, CHIEFS, RANK])
 RESERVE = f"{FOR_REPLICAS}Reserve"
 
 # A large tensor travels in pieces, as the transport holds several copies of what is under way.
-_USUAL_PIECES, _MOST_PIECES, LEAST_PIECE = 8, 64, 2**18
-_COPIES_UNDER_WAY = 6
+_USUAL_PIECES, _MOST_PIECES, LEAST_PIECE = 16, 64, 2**18
+_COPIES_UNDER_WAY = 5
 
 
 class Link(NamedTuple):
@@ -68,12 +69,13 @@ class Cluster(NamedTuple):
         return steps * self.link.latency + self.received_bytes(op, nbytes) * self.link.byte
 
     def buffer_bytes(self, op: str, types: Sequence[TensorType]) -> int:
-        """Beside the operands and the results: what has arrived in pieces, and what is under way."""
+        """Beside the operands and the results: the piece that is under way, and copies in a wider type."""
+        widened = sum(t.nbytes * factor for t in types if (factor := _widening(op, t.dtype)) > 1)
         sizes = [type.nbytes * _widening(op, type.dtype) for type in types]
-        if self.link.piece == math.inf:
-            return sum(self.result_bytes(op, size) + size for size in sizes)
-        under_way = _COPIES_UNDER_WAY * max((size // self.pieces(size) for size in sizes), default=0)
-        return sum(self.result_bytes(op, size) for size in sizes) + under_way
+        bundled = sum(size for size in sizes if size < LEAST_PIECE)
+        piece = max([min(bundled, LEAST_PIECE), *(size // self.pieces(size) for size in sizes)])
+        copies = 1 if self.link.piece == math.inf else _COPIES_UNDER_WAY
+        return self.result_bytes(op, widened + piece) + widened + copies * piece
 
 
 def _widening(op: str, dtype: DType) -> int:
@@ -90,9 +92,13 @@ traits.needs_scratch(
 )
 
 
+def is_sized(value: Value) -> bool:
+    return value.is_static and not has_extents(value.shape)
+
+
 def exchanged(builder: Builder, op: str, cluster: Cluster, values: Sequence[Value]) -> Sequence[Value]:
-    first = (cluster.replicas,) if op == GATHER else ()
-    types = [TensorType(x.dtype, (*first, *x.shape)) for x in values]
+    """Only CHIEFS takes values that are not sized, and those must be real."""
+    types = [TensorType(x.dtype, (cluster.replicas, *x.shape)) if op == GATHER else x.type for x in values]
     return builder.add(op, values, types, cluster=cluster).outputs if values else ()
 
 

@@ -44,7 +44,7 @@ def accesses(node: Node) -> dict[Value, Access]:
     return _joined(
         (behind_identities(x), found[parameter])
         for subgraph in subgraphs
-        if (found := _in_graph(subgraph))
+        if (found := accesses_in(subgraph))
         for x, parameter in zip(node.passed_inputs, subgraph.parameters)
         if parameter in found
     )
@@ -68,7 +68,7 @@ def _own_access(op: str) -> Access | None:
 
 
 @per_graph
-def _in_graph(graph: Graph) -> dict[Value, Access]:
+def accesses_in(graph: Graph) -> dict[Value, Access]:
     return _joined(pair for node in graph.nodes for pair in accesses(node).items())
 
 

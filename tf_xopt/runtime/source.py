@@ -114,13 +114,12 @@ class Source:
         except Exception as error:
             raise UnreadableError(f"the graph cannot be read ({error}), so it is not rewritten") from error
 
-    def function(self, outcome: pipeline.Outcome, is_twin: bool = False) -> Concrete:
-        if self.replicas and has_exchanges(outcome.graph):
-            # Inlined into a caller's lowered loop or branch, its collectives could hang.
-            return runnable(
-                for_worker(outcome.graph, self.replicas), False, self.concrete, is_twin, is_inlined=False
-            )
-        return runnable(outcome.graph, outcome.is_compiled, self.concrete, is_twin)
+    def function(self, outcome: pipeline.Outcome, is_twin: bool = False, is_alone: bool = False) -> Concrete:
+        """With `is_alone`, it must be able to run on the caller's thread."""
+        graph = outcome.graph
+        if self.replicas and has_exchanges(graph):
+            graph = for_worker(graph, self.replicas, is_alone)
+        return runnable(graph, outcome.is_compiled, self.concrete, is_twin)
 
 
 def _draws_for(nodes: Sequence[Any], results: Sequence[str]) -> list[Any]:
@@ -144,7 +143,6 @@ def runnable(
     is_twin: bool = False,
     lender: Concrete | None = None,
     like: Sequence[Tensor | None] = (),
-    is_inlined: bool = True,
 ) -> Concrete:
     """A graph as a function of flat tensors. Its first parameters resemble `like`, or the original's.
 
@@ -169,7 +167,7 @@ def runnable(
     ]
     digest = _digest(exported, graph) if is_compiled and not is_twin else ""
     twin_of = original if is_twin else None
-    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, digest, is_inlined)
+    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, digest)
 
 
 def _digest(exported: Exported, graph: Graph) -> str:

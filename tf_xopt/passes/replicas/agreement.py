@@ -10,12 +10,13 @@ and a subject of the same-bits rule that is compared with what has come through 
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from tf_xopt.graph.extents import has_extents
 from tf_xopt.graph.ir import BRANCH_OPS, PARAMETER, READ_OPS, WHILE_OPS, Graph, Node, Value, post_order
-from tf_xopt.graph.rewriter import Rewriter
+from tf_xopt.graph.rewriter import Rewriter, replace_where
+from tf_xopt.graph.types import RESOURCE
 from tf_xopt.passes.same_bits.meetings import Tag, is_meeting, tags_of
 from tf_xopt.rules import Kind, exchanges, kind_of, traits
 from tf_xopt.rules.elementwise import ONCE
@@ -26,37 +27,51 @@ _ADD_NOTHING_UP = (Kind.ELEMENTWISE, Kind.TRANSPOSE, Kind.RESHAPE, Kind.BROADCAS
 
 
 def agreed(graph: Graph, cluster: Cluster) -> Graph:
-    return _agreed(graph, cluster, is_nested=False, is_condition=False)
+    return _agreed(graph, cluster, None)
 
 
-def _agreed(graph: Graph, cluster: Cluster, is_nested: bool, is_condition: bool) -> Graph:
-    """A worker's replicas share its stateful ops and its conditions, so those matter only among workers."""
-    graph = _with_nested_agreed(graph, cluster)
-    needed: list[Value] = []
+def _agreed(graph: Graph, cluster: Cluster, own: Sequence[bool] | None, is_condition: bool = False) -> Graph:
+    """For a nested graph, `own` tells which parameters hold draws that could not be sent.
+
+    A worker's replicas share its stateful ops and its conditions, so those matter only among workers.
+    """
+    unsent: set[Value] = set()
     if cluster.workers > 1:
-        graph = _from_the_chief(graph, _draws(graph), cluster)
-        needed = [*_written_or_deciding(graph), *(graph.outputs if is_condition else ())]
-    return _from_the_chief(graph, _to_send(graph, [*needed, *_subjects(graph)], is_nested), cluster)
+        graph = _from_the_chief(graph, _draws(graph, own or ())[0], cluster)
+        unsent = _draws(graph, own or ())[1]
+    graph = _with_nested_agreed(graph, cluster, unsent)
+    needed = list(_subjects(graph))
+    if cluster.workers > 1:
+        needed += [*_written_or_deciding(graph), *(graph.outputs if is_condition else ())]
+    return _from_the_chief(graph, _to_send(graph, needed, is_nested=own is not None), cluster)
 
 
-def _with_nested_agreed(graph: Graph, cluster: Cluster) -> Graph:
-    def is_due(node: Node) -> bool:
-        return bool(node.subgraphs) and (communicates(node) or (cluster.workers > 1 and not node.is_pure))
+def _is_entered(node: Node) -> bool:
+    """Whether replicas must agree within its nested graphs. For any other, its results are soon enough."""
+    return bool(node.subgraphs) and (
+        communicates(node) or (may_write(node) and any(map(_writes, _within(node))))
+    )
 
-    def visit(node: Node, inputs: list[Value]) -> Node | None:
-        if not is_due(node):
-            return None
-        nested = {sub: _agreed(sub, cluster, True, False) for sub in node.subgraphs}
+
+def _writes(node: Node) -> bool:
+    return not node.subgraphs and any(x.dtype == RESOURCE for x in node.inputs) and may_write(node)
+
+
+def _with_nested_agreed(graph: Graph, cluster: Cluster, unsent: set[Value]) -> Graph:
+    due = {node for node in graph.nodes if _is_entered(node) and (cluster.workers > 1 or communicates(node))}
+
+    def visit(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
+        own = [x in unsent for x in node.passed_inputs]
+        nested = {sub: _agreed(sub, cluster, own) for sub in node.subgraphs}
         if node.op in WHILE_OPS and any(map(has_exchanges, nested.values())):
-            nested[node.attrs["cond"]] = _agreed(node.attrs["cond"], cluster, True, True)
+            nested[node.attrs["cond"]] = _agreed(node.attrs["cond"], cluster, own, is_condition=True)
         return rewriter.copy(node, inputs, node.attrs_with(nested.__getitem__))
 
-    rewriter = Rewriter(graph)
-    return rewriter.run(visit) if any(map(is_due, graph.nodes)) else graph
+    return replace_where(graph, due.__contains__, visit)
 
 
 def _can_travel(value: Value) -> bool:
-    return value.dtype.is_plain and value.is_static and not has_extents(value.shape)
+    return value.dtype.is_plain and (exchanges.is_sized(value) or not value.dtype.is_complex)
 
 
 def _is_known(value: Value) -> bool:
@@ -68,29 +83,33 @@ def _reads(node: Node) -> bool:
     return node.op in READ_OPS or node.op.startswith(("LookupTableFind", "LookupTableSize"))
 
 
-def _draws(graph: Graph) -> list[Value]:
-    """What stateful ops give, or where that is text or has no known size, the first that follows from it."""
+def _is_drawing(node: Node) -> bool:
+    if node.subgraphs:
+        return not _is_entered(node) and any(_is_drawing(n) for sub in node.subgraphs for n in sub.nodes)
+    return not (node.is_pure or node.op == PARAMETER or _reads(node))
+
+
+def _draws(graph: Graph, own: Sequence[bool]) -> tuple[list[Value], set[Value]]:
+    """The first numbers that come of stateful ops, and the text and lists that do and cannot travel."""
     found: list[Value] = []
-    unsent: set[Value] = set()
+    unsent, outputs = set(itertools.compress(graph.parameters, own)), set(graph.outputs)
     for node in graph.nodes:
-        is_drawing = not (node.is_pure or node.op == PARAMETER or node.subgraphs or _reads(node))
-        if is_drawing or not unsent.isdisjoint(node.inputs):
+        if _is_drawing(node) or not unsent.isdisjoint(node.inputs):
             for value in node.outputs:
                 if _can_travel(value):
-                    found += [value] * (not _is_known(value))
-                elif value.dtype != "resource":
+                    is_read = graph.consumers[value] or value in outputs
+                    found += [value] if is_read and not _is_known(value) else []
+                elif value.dtype != RESOURCE:
                     unsent.add(value)
-    return found
+    return found, unsent
 
 
 def _written_or_deciding(graph: Graph) -> Iterator[Value]:
     for node in graph.nodes:
         if node.op in BRANCH_OPS and communicates(node):
             yield node.inputs[0]
-        elif may_write(node) and not node.subgraphs:
+        elif _writes(node) or (_is_entered(node) and not communicates(node)):
             yield from node.inputs
-        if node.subgraphs and may_write(node) and not communicates(node):
-            yield from node.inputs  # what it writes follows from these
 
 
 def _subjects(graph: Graph) -> Iterator[Value]:
@@ -138,7 +157,9 @@ def _to_send(graph: Graph, needed: Iterable[Value], is_nested: bool) -> list[Val
     for value in sorted(set(needed), key=lambda x: (graph.positions[x.node], x.index)):
         behind = post_order([value], lambda x: x.node.inputs if hands_on(x) and not is_common(x) else ())
         differing = [x for x in behind if not is_common(x) and not hands_on(x)]
-        is_smaller = all(map(_can_travel, differing)) and sum(x.nbytes for x in differing) <= value.nbytes
+        is_smaller = (
+            all(map(exchanges.is_sized, differing)) and sum(x.nbytes for x in differing) <= value.nbytes
+        )
         if is_smaller or not differing:
             sent.update(dict.fromkeys(differing))
             common.update(behind)

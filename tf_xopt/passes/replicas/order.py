@@ -15,30 +15,39 @@ from tf_xopt.rules.state import may_write
 
 
 def in_order(graph: Graph, cluster: Cluster) -> Graph:
-    ordered = _in_order(graph, cluster)
+    ordered = _in_order(graph)
     return _with_reserves(ordered) if cluster.workers > 1 else ordered
 
 
-def _in_order(graph: Graph, cluster: Cluster) -> Graph:
-    graph = map_subgraphs(graph, lambda node, sub: _in_order(sub, cluster) if communicates(node) else sub)
+def _in_order(graph: Graph) -> Graph:
+    graph = map_subgraphs(graph, lambda node, sub: _in_order(sub) if communicates(node) else sub)
     early = _before_an_exchange(graph)
     if not early:
         return graph
-    late: set[Node] = set()  # the other writes, and what follows them
-    for node in graph.nodes if cluster.workers > 1 else ():
-        if node not in early and (may_write(node) or not late.isdisjoint(node.predecessors)):
+    late: set[Node] = set()  # the other stateful ops, and what follows them
+    for node in graph.nodes:
+        if node not in early and (_acts(node) or not late.isdisjoint(node.predecessors)):
             late.add(node)
     rewriter = Rewriter(replace(graph, nodes=sorted(graph.nodes, key=late.__contains__)))
-    last: list[Node] = []
+    last: list[Node] = []  # exchange
+    acting: list[Node] = []  # since then
 
     def visit(node: Node, inputs: list[Value]) -> Node:
-        if communicates(node) or (node in late and may_write(node)):
-            rewriter.controls = tuple(dict.fromkeys((*rewriter.controls, *last)))
+        earlier = [*last, *acting] if communicates(node) else last if _acts(node) else []
+        rewriter.controls = tuple(dict.fromkeys((*rewriter.controls, *earlier)))
         copy = rewriter.copy(node, inputs)
-        last[:] = [copy] if communicates(node) else last
+        if communicates(node):
+            last[:], acting[:] = [copy], []
+        elif _acts(node):
+            acting.append(copy)
         return copy
 
     return rewriter.run(visit)
+
+
+def _acts(node: Node) -> bool:
+    """Whether it may write, or fail. A failure beside an exchange would leave that half done."""
+    return may_write(node) or node.op == "Assert" or (not node.is_pure and bool(node.subgraphs))
 
 
 def _before_an_exchange(graph: Graph) -> set[Node]:

@@ -23,12 +23,14 @@ from tf_xopt.passes.split.plan.planner import Planner
 from tf_xopt.passes.split.prepare.categorical import with_searched_draws
 from tf_xopt.passes.split.prepare.draws import with_cuttable_draws
 from tf_xopt.passes.split.prepare.stored_values import with_aliases_to_tile
-from tf_xopt.passes.split.spreading import spread_plan
+from tf_xopt.passes.split.spreading import is_faster, spread_plan
 from tf_xopt.proto.report_pb2 import Entry
 
 _MOST_REPLANS = 3
 _MARGIN = 0.97
 _SENT_DRAW = 2**16  # bytes
+_SHARES_OF_ROOM = (1, 1 / 2)  # what passes between compiled parts may have no place in a plan's price
+_NO_ROOM_TO_SPREAD = "no faster plan with spread loops and their exchanges fits the limit"
 _NOT_TUNED = "no loop was tuned, as all replicas must have the same tiles"
 
 
@@ -38,16 +40,16 @@ def run(graph: Graph, context: Context) -> Graph:
     threshold, budget = options.tensor_size_threshold or math.inf, backend.usable(context.limit)
     prepared = everywhere(without_idle_tags(graph), context, _before_planning)
     planner = _planner(context)
-    spread, obstacle = _spread(planner, prepared, context, budget)
+    plan = context.plan = planner.plan(prepared, budget)
+    if plan.is_hopeless:
+        return graph
+    spread, obstacle = _spread(plan, planner, prepared, context, budget)
     # Each worker would find other tiles fastest.
     is_tuned = context.tuner and not spread and not (context.cluster and context.cluster.workers > 1)
     tuning_notes = [Note(Entry.LEFT_ALONE, _NOT_TUNED)] if context.tuner and not is_tuned else []
     if spread:
         plan, (emitted, result, emission_notes) = spread
     else:
-        plan = context.plan = planner.plan(prepared, budget)
-        if plan.is_hopeless:
-            return graph
         if is_tuned and plan.fits:
             tuned, tuning_notes = tuning.tuned(plan, planner, context)
             plan = tuned if tuned.fits else plan
@@ -87,19 +89,25 @@ def _verified(
 
 
 def _spread(
-    planner: Planner, graph: Graph, context: Context, budget: float
+    alone: Plan, planner: Planner, graph: Graph, context: Context, budget: float
 ) -> tuple[tuple[Plan, _Emission] | None, str]:
-    """A plan that fits and has spread loops, or else what is in the way of all of them, if anything."""
+    """A faster plan with spread loops, or else what is in the way of all of them, if anything."""
     if not context.cluster or context.is_probe or "spread" not in context.enabled:
         return None, "the spread pass is off"
     # Its compiled parts are called by the executor.
-    room = Executor(context.backend.profile).usable(context.limit)
-    if not (found := spread_plan(planner, graph, room, context.cluster)):
-        return None, ""
-    plan, emission = _verified(*found, context, budget)
-    if plan.is_spread and verify.final_peak(emission.graph, context, budget) <= budget:
-        return (plan, emission), ""
-    return None, "the exchange of results does not fit the limit"
+    room, obstacle = Executor(context.backend.profile).usable(context.limit), ""
+    for share in _SHARES_OF_ROOM if alone.fits else ():
+        if not (found := spread_plan(planner, graph, share * room, context.cluster)):
+            break
+        plan, emission = _verified(*found, context, budget)
+        obstacle = _NO_ROOM_TO_SPREAD
+        if (
+            plan.is_spread
+            and is_faster(plan, alone)
+            and verify.final_peak(emission.graph, context, budget) <= budget
+        ):
+            return (plan, emission), ""
+    return None, obstacle
 
 
 def _emitted(plan: Plan, planner: Planner, context: Context, budget: float) -> _Emission:

@@ -152,8 +152,10 @@ def _why_not_spread(shares: Shares) -> str:
     loop = shares.loop
     if not is_sized(loop.body):
         return "the size of its loop is not known until it runs"
-    if shares.seconds(loop.seconds) < WORTHWHILE * loop.seconds and shares.exchange_bytes > loop.room:
-        return f"to exchange its results would take {format_size(shares.exchange_bytes)}, which does not fit"
+    if shares.seconds(loop.seconds) < WORTHWHILE * loop.seconds:
+        return (
+            f"the limit leaves no room for the {format_size(shares.exchange_bytes)} that its exchange takes"
+        )
     return f"sharing its loop would save too little, with {format_size(shares.received_bytes)} to travel"
 
 

@@ -34,9 +34,14 @@ def spread_plan(
         eager = replace(planner, least_recipe=min(largest), effort=Effort())
         aliased = _with_aliases(graph, {node.origin.name for node in costly})
         other = eager.plan(aliased, budget)
-        if seconds(other) < (1 - _REPEATED / 2 if plan.is_spread else shares.WORTHWHILE) * seconds(plan):
+        if is_faster(other, plan):
             found.insert(0, (other, eager, aliased))
     return next((each for each in found if each[0].fits and each[0].is_spread), None)
+
+
+def is_faster(plan: Plan, other: Plan) -> bool:
+    """By more than the estimates' error. A loop's gain is diluted by the rest of the plan."""
+    return seconds(plan) < (1 + shares.WORTHWHILE) / 2 * seconds(other)
 
 
 def _costly_and_repeated(plan: Plan) -> list[Node]:

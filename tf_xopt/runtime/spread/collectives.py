@@ -7,16 +7,17 @@ pieces. A replica runs one collective at a time, so all that have one shape can 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tf_xopt.graph.extents import Size, number, numbers
 from tf_xopt.graph.ir import Node, Value
 from tf_xopt.graph.ops import Builder
 from tf_xopt.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType, TensorType
-from tf_xopt.rules.exchanges import GATHER, LEAST_PIECE, RANK, SUM, cluster_of
-from tf_xopt.runtime.spread.replicas import Replicas, key_for
+from tf_xopt.rules.exchanges import CHIEFS, GATHER, LEAST_PIECE, RANK, SUM, cluster_of, is_sized
+from tf_xopt.runtime.spread.replicas import FIRST_KEY, Replicas, key_for
 
 _FLOAT16 = DType("float16")
+_MOST_AXES = 254  # that a tensor can have
 _ALIGNMENT = 64  # elements. A slice that starts at a multiple of this is no copy
 
 
@@ -26,20 +27,43 @@ class Exchanger:
     def __init__(self, builder: Builder, replicas: Replicas, local: int) -> None:
         self._builder, self._replicas = builder, replicas
         self._number = replicas.worker * len(replicas.devices) + local
-        self.last: Node | None = None  # its latest collective
+        self.last: Node | None = None  # after which its latest collective is over
 
     def results(self, node: Node, operands: Sequence[Value]) -> list[Value]:
         if node.op == RANK:
             return [self._rank()]
-        builder, flat = self._builder, [self._sent(node.op, x) for x in operands]
-        received: dict[int, Value] = {}
+        if node.op == CHIEFS and self._replicas.workers > 1:
+            # The chief only waits to be asked, and would never learn that another worker has given up.
+            self._collective(GATHER, self._builder.constant([0], FLOAT32))
+        builder, sized = self._builder, [i for i, x in enumerate(operands) if is_sized(x)]
+        flat = {i: self._sent(node.op, operands[i]) for i in sized}
+        results = {i: self._of_any_size(x) for i, x in enumerate(operands) if i not in flat}
         for bundle in _bundles(flat):
-            message = builder.concat([flat[i] for i in bundle], 0)
-            whole, start = self._in_pieces(node, message), 0
+            whole, start = self._in_pieces(node, builder.concat([flat[i] for i in bundle], 0)), 0
             for i in bundle:
-                received[i] = builder.slice_axis(whole, whole.rank - 1, start, flat[i].size)
+                part = builder.slice_axis(whole, whole.rank - 1, start, flat[i].size)
+                results[i] = self._restored(node.op, part, node.outputs[i].type)
                 start += number(flat[i].size)
-        return [self._restored(node.op, received[i], result.type) for i, result in enumerate(node.outputs)]
+        return [results[i] for i in range(len(operands))]
+
+    def _of_any_size(self, x: Value) -> Value:
+        """The chief's, after its rank and shape. The key follows the length, as each stands for one shape."""
+        builder, carrier = self._builder, FLOAT64 if x.dtype.is_float else INT64
+        own = builder.op("Shape", x, out_type=INT64)
+        head = [builder.op("Shape", own, out_type=INT64), own, builder.constant([0] * _MOST_AXES, INT64)]
+        padded = builder.op("ConcatV2", *head, builder.ints(0))
+        header = self._collective(CHIEFS, builder.slice(padded, [0], [1 + _MOST_AXES]))
+        shape = builder.op("Slice", header, builder.constant([1], INT64), builder.slice(header, [0], [1]))
+        size = builder.reduce("Prod", shape, [0], keep_dims=True)
+        flat = builder.op("Cast", builder.op("Reshape", x, builder.ints([-1])), DstT=carrier)
+        message = builder.op("ConcatV2", flat, builder.constant([0], carrier), builder.ints(0))  # never empty
+        length = builder.plus(size, 1)
+        offset = builder.plus(builder.reshape(length, ()), key_for(self._replicas.group_key, carrier))
+        key = builder.cast(builder.plus(builder.map("FloorMod", offset, FIRST_KEY), FIRST_KEY), INT32)
+        received = builder.op(
+            "Slice", self._collective(CHIEFS, message, key, length), builder.constant([0], INT64), size
+        )
+        return builder.add("Reshape", [builder.op("Cast", received, DstT=x.dtype), shape], [x.type]).output
 
     def _rank(self) -> Value:
         """TensorFlow chooses the order of a ring, by the links between its devices."""
@@ -75,18 +99,27 @@ class Exchanger:
     def _in_pieces(self, node: Node, message: Value) -> Value:
         builder, length = self._builder, number(message.size)
         piece = _ALIGNMENT * math.ceil(length / cluster_of(node).pieces(message.nbytes) / _ALIGNMENT)
-        pieces = [
-            self._collective(node.op, builder.slice_axis(message, 0, start, min(piece, length - start)))
-            for start in range(0, length, piece)
-        ]
-        return builder.concat(pieces, pieces[0].rank - 1)
+        if piece >= length:
+            return self._collective(node.op, message)
+        # Each piece is written into the whole in place, before the next one starts.
+        rows = (self._replicas.count,) if node.op == GATHER else ()
+        type = TensorType(message.dtype, (*rows, length))
+        whole = builder.add("Empty", [builder.ints([*rows, length])], [type], dtype=message.dtype).output
+        for start in range(0, length, piece):
+            end = min(start + piece, length)
+            part = self._collective(node.op, builder.slice_axis(message, 0, start, end - start))
+            bounds = ([0] * len(rows) + [start], [*rows, end], [1] * whole.rank)
+            operands = [whole, *(builder.constant(bound, INT64) for bound in bounds), part]
+            self.last = builder.add("TensorStridedSliceUpdate", operands, [type])
+            whole, builder.controls = self.last.output, (self.last,)
+        return whole
 
-    def _collective(self, op: str, x: Value) -> Value:
-        """Of a vector."""
+    def _collective(self, op: str, x: Value, key: Value | None = None, shape: Value | None = None) -> Value:
+        """Of a vector. If its length is unknown, the key and the shape must be given."""
         builder, replicas = self._builder, self._replicas
-        key = key_for(replicas.group_key, op, str(x.type))
-        group = [builder.ints(n) for n in (replicas.count, replicas.group_key, key)]
-        attrs = {"timeout_seconds": replicas.timeout, "communication_hint": replicas.implementation.encode()}
+        key = key or builder.ints(key_for(replicas.group_key, op, str(x.type)))
+        group = [builder.ints(replicas.count), builder.ints(replicas.group_key), key]
+        attrs = {"communication_hint": replicas.implementation.encode()}
         if op == GATHER:
             operands, type = (
                 [builder.reshape(x, (1, x.size)), *group],
@@ -98,7 +131,7 @@ class Exchanger:
                 "CollectiveReduceV2", [x, *group], [x.type], merge_op=b"Add", final_op=b"Id", **attrs
             )
         elif self._number:
-            operands = [*group, builder.ints(x.shape)]
+            operands = [*group, shape or builder.ints(x.shape)]
             self.last = builder.add("CollectiveBcastRecvV2", operands, [x.type], T=x.dtype, **attrs)
         else:
             self.last = builder.add("CollectiveBcastSendV2", [x, *group], [x.type], **attrs)
@@ -117,12 +150,12 @@ def _is_cast(op: str, dtype: DType) -> bool:
     return not dtype.is_complex if op == SUM else dtype.size == 1
 
 
-def _bundles(vectors: Sequence[Value]) -> Iterator[list[int]]:
+def _bundles(vectors: Mapping[int, Value]) -> Iterator[list[int]]:
     """The positions of those that travel together."""
-    for dtype in dict.fromkeys(x.dtype for x in vectors):
+    for dtype in dict.fromkeys(x.dtype for x in vectors.values()):
         bundle: list[int] = []
         nbytes = 0
-        for position, x in enumerate(vectors):
+        for position, x in vectors.items():
             if x.dtype == dtype:
                 if bundle and nbytes + x.nbytes > LEAST_PIECE:
                     yield bundle

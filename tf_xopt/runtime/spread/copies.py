@@ -20,7 +20,8 @@ from tf_xopt.runtime.spread.replicas import Replicas
 from tf_xopt.tf_internals import placement
 
 
-def for_worker(graph: Graph, replicas: Replicas) -> Graph:
+def for_worker(graph: Graph, replicas: Replicas, is_alone: bool) -> Graph:
+    """`is_alone` is for one device, and a single thread."""
     builder, locals_ = Builder(False), range(len(replicas.devices))
     parameters = {old: builder.parameter(old.type, old) for old in graph.parameters}
     values = [dict(parameters) for _ in locals_]
@@ -51,9 +52,8 @@ def for_worker(graph: Graph, replicas: Replicas) -> Graph:
             if local and is_shared:
                 copy = stand_ins[0][node]
             elif communicates(node):
-                copy = _with_copies_inside(
-                    builder, node, start(node, 0, *collectives[-len(locals_) :]), replicas
-                )
+                inputs = start(node, 0, *collectives[-len(locals_) :])
+                copy = _with_copies_inside(builder, node, inputs, replicas, is_alone)
                 collectives.append(copy)
             else:
                 copy = builder.copy(node, start(node, local))
@@ -67,8 +67,14 @@ def for_worker(graph: Graph, replicas: Replicas) -> Graph:
     )
 
 
-def _with_copies_inside(builder: Builder, node: Node, inputs: list[Value], replicas: Replicas) -> Node:
-    attrs = node.attrs_with(lambda subgraph: _as_one_call(for_worker(subgraph, replicas)))
+def _with_copies_inside(
+    builder: Builder, node: Node, inputs: list[Value], replicas: Replicas, is_alone: bool
+) -> Node:
+    def nested(subgraph: Graph) -> Graph:
+        copied = for_worker(subgraph, replicas, is_alone)
+        return copied if is_alone else _as_one_call(copied)
+
+    attrs = node.attrs_with(nested)
     attrs.pop(LOWERED, None)
     # Unless it is lowered, a loop or a branch must be on the device of every variable that it is given.
     if len(replicas.devices) > 1 and node.op not in CALL_OPS and any(x.dtype == RESOURCE for x in inputs):

@@ -7,27 +7,23 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 
-from tf_xopt import tf_internals
-from tf_xopt.graph.extents import numbers
-from tf_xopt.graph.ir import Graph, Value, behind_identities
-from tf_xopt.graph.types import TensorType, known_dims
+from tf_xopt.graph.ir import Graph, Value
+from tf_xopt.graph.types import known_dims
 from tf_xopt.proto.options_pb2 import Options
-from tf_xopt.runtime.source import spec_of
 from tf_xopt.runtime.spread.digests import digest
 from tf_xopt.runtime.spread.replicas import Replicas, key_for
+from tf_xopt.runtime.spread.samples import MOST_SAMPLED, SAMPLES, samples_of
+from tf_xopt.runtime.spread.watchdog import watchdog
 from tf_xopt.tf_internals import Tensor
 
 _TEXT_BYTES, _MOST_CHARACTERS = 2**13, 300
-_MOST_SAMPLED, _SAMPLES = 64, 8
-# Of the largest sample. What each worker has computed by itself may differ by its rounding.
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
 _PRIVATE_OPTIONS = ("dump_to", "device", "strict")
 
 
@@ -44,14 +40,9 @@ class Handshake:
     """For one plan, or for a failure."""
 
     def __init__(self, replicas: Replicas, statement: Statement, graph: Graph | None = None) -> None:
-        self._statement = statement
-        parameters = graph.parameters if graph else []
-        self._sampled = _to_sample(graph) if graph else {}
-        self._names = [parameters[i].node.origin.name for i in self._sampled]
-        like = [(spec_of(parameters[i].type), None) for i in self._sampled]
-        self._function = tf_internals.build_function(
-            "xopt_handshake", like, lambda inputs: ([self._gathered(replicas, inputs)], []), False
-        )
+        self._replicas, self._statement = replicas, statement
+        self._sampled = samples_of(graph) if graph else {}
+        self.problem = ""  # the last that was found
 
     @staticmethod
     def of_plan(replicas: Replicas, graph: Graph, options: Options) -> Handshake:
@@ -75,11 +66,26 @@ class Handshake:
         cause = lines[-1] if lines[0].startswith("in user code") else lines[0]
         return Handshake(replicas, Statement(replicas.worker, _short(f"{type(error).__name__}: {cause}")))
 
-    def rows(self, operands: Sequence[Tensor]) -> Tensor:
-        """One for each worker."""
-        return tf_internals.call_raw(self._function, [operands[i] for i in self._sampled])[0]
+    def agreed(self, operands: Sequence[Tensor]) -> Tensor:
+        """Adds the handshake to a graph. The result fails if the workers differ."""
+        timeout = self._replicas.timeout
+        problem = f"not all workers have called {self._statement.function} within {timeout:g} s"
+        with tf.control_dependencies(self._timed(lambda: watchdog.waiting(timeout, problem))):
+            rows = gathered(self._row([operands[i] for i in self._sampled]), self._replicas, "handshake")
+        with tf.device("/device:CPU:0"):
+            return tf.numpy_function(self._check, [rows], tf.bool)
 
-    def check(self, rows: np.ndarray) -> None:
+    def ended(self) -> list[Tensor]:
+        """Adds what must follow the call."""
+        return self._timed(watchdog.resting)
+
+    def _timed(self, tell_watchdog: Callable[[], None]) -> list[Tensor]:
+        with tf.device("/device:CPU:0"):
+            return [tf.numpy_function(tell_watchdog, [], [])] if self._replicas.timeout else []
+
+    def _check(self, rows: np.ndarray) -> bool:
+        """There is a row for each worker."""
+        watchdog.resting()
         texts, samples = rows[:, : _TEXT_BYTES // 8], rows[:, _TEXT_BYTES // 8 :].view(np.float64)
         statements = [Statement(*json.loads(text.tobytes())) for text in texts]
         (chief, first), *others = sorted(zip(statements, samples), key=lambda pair: pair[0].worker)
@@ -95,35 +101,41 @@ class Handshake:
         for other, theirs in others:
             problem = problem or self._different_values(first, theirs, other.worker)
         if problem:
-            raise ValueError(f"tf_xopt: {self._statement.function}: {problem}")
+            self.problem = f"tf_xopt: {self._statement.function}: {problem}"
+            raise ValueError(self.problem)
+        if self._replicas.timeout:
+            watchdog.running(self._replicas)
+        return True
 
-    def _gathered(self, replicas: Replicas, inputs: Sequence[Tensor]) -> Tensor:
+    def _row(self, inputs: Sequence[Tensor]) -> Tensor:
         text = np.frombuffer(json.dumps(self._statement).encode().ljust(_TEXT_BYTES), np.int64)
-        samples = [_samples(x, type) for x, type in zip(inputs, self._sampled.values())]
-        blank = tf.zeros([_SAMPLES * (_MOST_SAMPLED - len(samples))], tf.float64)
-        with tf.device("/device:CPU:0"):
-            return tf.raw_ops.CollectiveGatherV2(
-                input=tf.concat([text, tf.bitcast(tf.concat([*samples, blank], 0), tf.int64)], 0)[None],
-                group_size=replicas.workers,
-                group_key=key_for("workers", replicas.workers),
-                instance_key=key_for("handshake", replicas.workers),
-                ordering_token=[],
-                timeout_seconds=replicas.timeout,
-            )
+        samples = [sample.taken_from(x) for x, sample in zip(inputs, self._sampled.values())]
+        blank = tf.zeros([SAMPLES * (MOST_SAMPLED - len(samples))], tf.float64)
+        return tf.concat([text, tf.bitcast(tf.concat([*samples, blank], 0), tf.int64)], 0)
 
     def _different_values(self, ours: np.ndarray, theirs: np.ndarray, worker: int) -> str:
-        pairs = zip(ours.reshape(-1, _SAMPLES), theirs.reshape(-1, _SAMPLES))
-        for name, type, (a, b) in zip(self._names, self._sampled.values(), pairs):
-            share = _HALF_TOLERANCE if type.dtype.is_half else _TOLERANCE * type.dtype.is_inexact
-            if np.array_equal(a, b, equal_nan=True):
-                continue
-            if not np.allclose(a, b, 0, share * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True):
+        for sample, a, b in zip(
+            self._sampled.values(), ours.reshape(-1, SAMPLES), theirs.reshape(-1, SAMPLES)
+        ):
+            if not sample.agree(a, b):
                 return (
-                    f"the workers have different values in {name!r} ({type}): worker {worker}'s are not "
-                    "worker 0's. Every worker must pass the whole inputs, and variables must start equal, as "
-                    "they do if they are made under strategy.scope()"
+                    f"the workers have different values in {sample.name!r} ({sample.type}): worker "
+                    f"{worker}'s are not worker 0's. Every worker must pass the whole inputs, and variables "
+                    "must start equal, as they do if they are built under strategy.scope()"
                 )
         return ""
+
+
+def gathered(row: Tensor, replicas: Replicas, purpose: str) -> Tensor:
+    """Each worker's vector, in a matrix."""
+    with tf.device("/device:CPU:0"):
+        return tf.raw_ops.CollectiveGatherV2(
+            input=row[None],
+            group_size=replicas.workers,
+            group_key=key_for("workers", replicas.workers),
+            instance_key=key_for(purpose, replicas.workers),
+            ordering_token=[],
+        )
 
 
 def _difference(chief: Statement, other: Statement) -> str:
@@ -160,28 +172,3 @@ def _shape(parameter: Value) -> str:
     type = parameter.type.holds or parameter.type
     contents = "" if parameter.contents is None else f" = {parameter.contents.tolist()}"
     return f"{type.dtype}{list(known_dims(type.shape) or ())}{contents}"
-
-
-def _to_sample(graph: Graph) -> dict[int, TensorType]:
-    """By position: the tensors, and those variables that the graph too reads whole."""
-    read = {behind_identities(node.inputs[0]) for node in graph.nodes if node.op == "ReadVariableOp"}
-    types = {i: x.type.holds if x in read else x.type for i, x in enumerate(graph.parameters)}
-    used = {i for i, x in enumerate(graph.parameters) if graph.consumers[x]}
-    plain = [
-        (i, type)
-        for i, type in types.items()
-        if i in used
-        and type
-        and type.dtype.is_plain
-        and tf.TensorShape(known_dims(type.shape)).num_elements()
-    ]
-    return dict(plain[:_MOST_SAMPLED])
-
-
-def _samples(x: Tensor, type: TensorType) -> Tensor:
-    value = tf.raw_ops.ReadVariableOp(resource=x, dtype=str(type.dtype)) if x.dtype == tf.resource else x
-    size = int(np.prod(numbers(type.shape or ()), dtype=np.int64))
-    # Steps of the golden ratio fall in no one column.
-    positions = [int(size * (step * 0.6180339887 % 1)) for step in range(_SAMPLES)]
-    picked = tf.gather(tf.reshape(value, [-1]), tf.constant(positions, tf.int64))
-    return tf.cast(tf.math.real(picked) if type.dtype.is_complex else picked, tf.float64)

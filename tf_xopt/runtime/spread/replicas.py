@@ -13,6 +13,7 @@ from tf_xopt.rules.exchanges import Cluster
 from tf_xopt.runtime import devices
 from tf_xopt.tf_internals import strategies
 
+FIRST_KEY = 2**30  # TensorFlow counts its own up from 1
 _SUPPORTED = "tf.distribute.MirroredStrategy or tf.distribute.MultiWorkerMirroredStrategy"
 
 
@@ -20,7 +21,8 @@ class Replicas(NamedTuple):
     devices: tuple[str, ...]  # this worker's
     workers: int
     worker: int  # this one's number. The chief's is 0
-    timeout: float  # of one collective, in seconds. 0 for none
+    peer: str  # the next worker's task
+    timeout: float  # of a wait for other workers, in seconds. 0 for none
     implementation: str
 
     @property
@@ -38,11 +40,8 @@ class Replicas(NamedTuple):
 
 
 def key_for(*facts: object) -> int:
-    """A key for collectives that all workers arrive at, whatever else each has traced.
-
-    TensorFlow counts its own keys up from 1.
-    """
-    return 2**30 + int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:4], "big") % 2**30
+    """A key for collectives that all workers arrive at, whatever else each has traced."""
+    return FIRST_KEY + int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:4], "big") % FIRST_KEY
 
 
 def replicas_of(strategy: Any) -> Replicas:
@@ -61,10 +60,17 @@ def replicas_of(strategy: Any) -> Replicas:
     if len({device.target.partition(":")[0] for device in found}) > 1:
         raise ValueError(f"the strategy's devices must be all CPUs or all GPUs, not {', '.join(names)}")
     workers = strategy.num_replicas_in_sync // len(names)
-    worker = strategies.worker_number(strategy) if workers > 1 else 0
-    return Replicas(
-        tuple(d.name for d in found), workers, worker, *strategies.communication_options(strategy)
-    )
+    worker, peer = _place_in_cluster(strategy.cluster_resolver) if workers > 1 else (0, "")
+    local = tuple(device.name for device in found)
+    return Replicas(local, workers, worker, peer, *strategies.communication_options(strategy))
+
+
+def _place_in_cluster(resolver: Any) -> tuple[int, str]:
+    jobs = resolver.cluster_spec().as_dict()
+    tasks = [(job, index) for job in ("chief", "worker") for index in range(len(jobs.get(job, ())))]
+    own = tasks.index((resolver.task_type, resolver.task_id))
+    job, index = tasks[(own + 1) % len(tasks)]
+    return own, f"/job:{job}/replica:0/task:{index}"
 
 
 def _names(asked: str, chosen: str, here: set[str]) -> bool:

@@ -72,10 +72,22 @@ class Shares(NamedTuple):
 
     @property
     def exchange_bytes(self) -> int:
-        """The memory that the exchanges take."""
-        results = sum(self.cluster.result_bytes(*pair) for pair in self._sent_bytes().items())
+        """The memory that the exchanges take, beside the whole results."""
+        gathered = (
+            self.cluster.result_bytes(GATHER, type.nbytes)
+            for result in self.loop.body.results
+            if exchange_for(result) == GATHER and not self._arrives_whole(result)
+            for type in self.types(result)
+        )
         buffers = max(self.cluster.buffer_bytes(*pair) for pair in self.sent().items())
-        return self.held_bytes + results + buffers
+        return sum(gathered) + self.held_bytes + buffers
+
+    def _arrives_whole(self, result: Result) -> bool:
+        """Whether the replicas' tiles, one after another, are the result."""
+        is_even = self.units * self.cluster.replicas == self.loop.body.units
+        if result.sink.is_reducing or not is_even:
+            return False
+        return all(n == 1 for x in result.values for n in x.shape[: result.axis(x)])
 
     @property
     def received_bytes(self) -> int:
