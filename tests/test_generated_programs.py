@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from generator import FIRST_ALGEBRA, FIRST_MASK, FIRST_NETWORK, Verdict, judge, lists
 from generator.builder import Builder, Size
 from generator.program import Program, widest
@@ -30,6 +31,13 @@ def test_generated_programs(first, count):
     assert not [str(verdict) for verdict in verdicts if verdict.fault]
     assert sum(not verdict.unjudged for verdict in verdicts) >= 0.8 * count
     assert first == FIRST_ALGEBRA or sum(verdict.is_split for verdict in verdicts) >= 0.2 * count
+
+
+def test_generated_programs_over_three_replicas():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"])
+    verdicts = [judge(number, strategy) for number in (49, 159, *range(200, 212))]
+    assert not [str(verdict) for verdict in verdicts if verdict.fault]
+    assert sum("spread" in verdict.passes and not verdict.unjudged for verdict in verdicts) >= 7
 
 
 # The plan for program 69 leaves a loop exactly no room.

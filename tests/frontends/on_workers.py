@@ -112,6 +112,15 @@ def training():
     return {"weights": weights.numpy().tolist(), "steps": int(steps.numpy())}
 
 
+def two_devices_each():
+    """As workers with two GPUs have. TensorFlow's own strategy takes only one CPU of each."""
+    function = spread(with_gradients(loss))
+    [first] = function.replicas.devices
+    function.replicas = function.replicas._replace(devices=(first, first.replace("CPU:0", "CPU:1")))
+    replicas = json.loads(function.explain(X, Y, V).to_json())["replicas"]
+    return {"replicas": replicas, "error": error(function(X, Y, V), with_gradients(loss)(X, Y, V))}
+
+
 def mismatches():
     product, small = spread(kernel_product), spread(lambda x: x + 1)
     product(X, Y, V), product(X[1:], Y, V)
@@ -184,7 +193,7 @@ def lost_worker():
 
 with eager_spreading():
     scenes = {
-        "work": [values, draws, training, mismatches],
+        "work": [values, draws, training, two_devices_each, mismatches],
         "failure": [lone_failure],
         "loss": [lost_worker],
     }[SCENE]

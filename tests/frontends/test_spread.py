@@ -188,6 +188,18 @@ def test_calls_from_a_parallel_dataset_wait_for_each_other(strategy, forced):
     assert_close(got, [kernel_product(X + i / 9, Y, V) for i in shifts], 1e-4)
 
 
+def test_a_spread_function_may_call_another_from_python(strategy, forced):
+    inner = tf_xopt.function(kernel_product, strategy=strategy, memory_limit=LIMIT)
+
+    def outer(product):
+        return lambda x: kernel_product(
+            x, X, tf.reshape(tf.py_function(product, [x, Y, V], x.dtype), [203, 2])
+        )
+
+    spread = tf_xopt.function(outer(inner), strategy=strategy, memory_limit=LIMIT, autograph=False)
+    assert_close(quietly(spread, X), outer(kernel_product)(X), 1e-4)
+
+
 def test_a_jacobian(strategy, forced):
     def jacobian(fn):
         with tf.GradientTape() as tape:
@@ -276,6 +288,31 @@ def test_what_is_not_spread(strategy, fn, shapes, options, reason):
     rewritten = quietly(plan, fn, *specs(*shapes), strategy=strategy, **options)
     assert not spread_loops(rewritten) and not rewritten.report["received_bytes"]
     assert any(reason in message for message in rewritten.messages("split", "left_alone"))
+
+
+def test_a_counted_loop_keeps_its_count_and_needs_no_agreement(strategy):
+    def fn(v):
+        return tf.while_loop(lambda i, v: i < 6, lambda i, v: (i + 1, kernel_product(Y, Y, v)), (0, v))[1]
+
+    with eager_spreading(as_workers=True):
+        rewritten = plan(fn, V, strategy=strategy, memory_limit=LIMIT)
+    [loop] = spread_loops(rewritten)
+    assert rewritten.report["received_bytes"] == 6 * loop["received_bytes"] and not rewritten.messages(
+        "replicas"
+    )
+
+
+def test_the_exchange_counts_against_the_limit(strategy):
+    tight = plan(
+        kernel_product, *specs([10**5, 3], [9000, 3], [9000, 50]), strategy=strategy, memory_limit="90MB"
+    )
+    assert spread_loops(tight) and 4 / 3 * 20e6 < tight.peak <= 0.7 * 90e6  # a share, and all as gathered
+
+
+def test_xla_is_asked_about_the_compiled_parts(strategy, forced):
+    function = tf_xopt.function(kernel_product, strategy=strategy, memory_limit=LIMIT, check_memory=True)
+    assert 0 < function.explain(X, Y, V).compiled_peak_bytes <= 120_000
+    assert_close(function(X, Y, V), kernel_product(X, Y, V), 1e-5)
 
 
 def test_a_plan_s_digest_follows_its_constants_and_not_its_names():

@@ -42,6 +42,7 @@ def test_two_workers():
         first, second = map(seen_by, started)
     for seen in (first, second):
         assert max(seen["values"].values()) < 1e-5 and seen["draws"]["error"] < 1e-5
+        assert seen["two_devices_each"]["replicas"] == 4 and seen["two_devices_each"]["error"] < 1e-5
     assert first["draws"]["drawn"] == second["draws"]["drawn"]
     assert first["training"] == second["training"] and first["training"]["steps"] == 2
 

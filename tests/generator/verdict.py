@@ -107,7 +107,7 @@ def check(program, reference, verdict, **options):
 
 def _is_wrapped_refusal(error):
     """A plan that is made while a graph runs can only fail as one of its ops."""
-    return isinstance(error, tf.errors.OpError) and "MemoryLimitError" in str(error)
+    return isinstance(error, tf.errors.OpError) and "tf_xopt refusal" in str(error)
 
 
 def _as_called(program, function):

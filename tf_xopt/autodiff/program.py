@@ -190,9 +190,11 @@ class Program:
         if generators or is_alone:
             graph = generators.bind(checked.outcome.graph) if generators else checked.outcome.graph
             outcome = replace(checked.outcome, graph=unlowered(graph) if is_alone else graph)
-            return self._source.function(outcome, is_alone=is_alone)
+            return self._source.function(outcome, is_alone=is_alone, plan=checked.outcome.graph)
         if checked.function or keys or self._order or checked.outcome.is_worth_running:
-            return checked.function or self._source.function(self._guarded(checked.outcome))
+            return checked.function or self._source.function(
+                self._guarded(checked.outcome), plan=checked.outcome.graph
+            )
         return self._source.concrete
 
     def _guarded(self, outcome: pipeline.Outcome) -> pipeline.Outcome:

@@ -9,6 +9,8 @@ import numpy as np
 
 from tf_xopt.graph.ir import WHILE_OPS, Node, Value, behind_identities, invariant_operands, post_order
 
+# A loop's `Bound` as integers, where its condition no longer shows that.
+TRIP_BOUND = "_xopt_trip_bound"
 # For each comparison: the sign with which it reads as `left < right`, and whether equality passes too.
 _ORDERS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "GreaterEqual": (-1, 1)}
 
@@ -57,6 +59,8 @@ def exact_trips(loop: Node) -> int | None:
 
 def trip_bound(loop: Node, follows_loops: bool = True) -> Bound | None:
     """With `follows_loops`, a limit may be where an earlier loop's counter ended, as it is in a gradient."""
+    if known := loop.attrs.get(TRIP_BOUND):
+        return Bound(known[0], bool(known[1]))
     cond, steps = loop.attrs["cond"], counters(loop)
     positions = {parameter: i for i, parameter in enumerate(cond.parameters)}
     fixed = {cond.parameters[i]: loop.inputs[i] for i in invariant_operands(loop)}

@@ -23,6 +23,7 @@ SUM = f"{FOR_REPLICAS}Sum"  # their sum, with the same bits on all replicas
 CHIEFS = f"{FOR_REPLICAS}Chiefs"  # the operand that the first worker's first replica has
 RANK = f"{FOR_REPLICAS}Rank"  # this replica's position in what GATHER gives. It has no operand
 traits.EXCHANGE.declare([GATHER, SUM, CHIEFS, RANK])
+traits.LOOP.declare(CHIEFS)  # the chief keeps its operand, and any other drops its own first
 # Counts the old values of variables, which the caller holds from one such op to the next. It never runs.
 RESERVE = f"{FOR_REPLICAS}Reserve"
 

@@ -22,6 +22,7 @@ from tf_xopt.rules.exchanges import has_exchanges
 from tf_xopt.rules.state import has_sequence
 from tf_xopt.runtime.source_lines import SourceLines
 from tf_xopt.runtime.spread.copies import for_worker
+from tf_xopt.runtime.spread.digests import digest
 from tf_xopt.runtime.spread.replicas import Replicas
 from tf_xopt.tf_internals import Concrete, Tensor
 
@@ -114,11 +115,17 @@ class Source:
         except Exception as error:
             raise UnreadableError(f"the graph cannot be read ({error}), so it is not rewritten") from error
 
-    def function(self, outcome: pipeline.Outcome, is_twin: bool = False, is_alone: bool = False) -> Concrete:
-        """With `is_alone`, it must be able to run on the caller's thread."""
+    def function(
+        self,
+        outcome: pipeline.Outcome,
+        is_twin: bool = False,
+        is_alone: bool = False,
+        plan: Graph | None = None,
+    ) -> Concrete:
+        """With `is_alone`, it must run on the caller's thread. `plan` is what its graph is a form of."""
         graph = outcome.graph
         if self.replicas and has_exchanges(graph):
-            graph = for_worker(graph, self.replicas, is_alone)
+            graph = for_worker(graph, self.replicas, digest(plan or graph), is_alone)
         return runnable(graph, outcome.is_compiled, self.concrete, is_twin)
 
 
@@ -165,17 +172,17 @@ def runnable(
         (spec_of(value.type, value.node.name), originals[i] if i < len(originals) else None)
         for i, value in enumerate(graph.parameters)
     ]
-    digest = _digest(exported, graph) if is_compiled and not is_twin else ""
+    name = _digest(exported, graph) if is_compiled and not is_twin else ""
     twin_of = original if is_twin else None
-    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, digest)
+    return tf_internals.build_function(graph.name, parameters, body, is_compiled, twin_of, name)
 
 
 def _digest(exported: Exported, graph: Graph) -> str:
     """XLA keeps its code for good, by name. So a plan that is made again must have its old name."""
-    digest = hashlib.sha256(exported.graph_def.SerializeToString(deterministic=True))
+    hashed = hashlib.sha256(exported.graph_def.SerializeToString(deterministic=True))
     types = [(str(value.type), str(value.type.holds)) for value in (*graph.parameters, *graph.outputs)]
-    digest.update(repr((types, exported.parameters, exported.outputs, exported.effects)).encode())
-    return digest.hexdigest()[:24]
+    hashed.update(repr((types, exported.parameters, exported.outputs, exported.effects)).encode())
+    return hashed.hexdigest()[:24]
 
 
 def _functions_named(graph: Graph) -> list[str]:

@@ -24,7 +24,7 @@ def run(graph: Graph, context: Context) -> Graph:
     assert cluster is not None
     if cluster.workers == 1 and not exchanges.has_exchanges(graph):
         return graph
-    flat = graph if backend.is_compiled else parts.dissolved(graph)
+    flat = parts.with_trip_bounds(graph if backend.is_compiled else parts.dissolved(graph))
     agreed = agreement.agreed(flat, cluster)
     if not exchanges.has_exchanges(agreed):
         return graph

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tf_xopt.graph.ir import BRANCH_OPS, PARAMETER, READ_OPS, WHILE_OPS, Graph, Node, Value, post_order
 from tf_xopt.graph.rewriter import Rewriter, replace_where
+from tf_xopt.graph.trip_counts import exact_trips
 from tf_xopt.graph.types import RESOURCE
 from tf_xopt.passes.same_bits.meetings import Tag, is_meeting, tags_of
 from tf_xopt.rules import Kind, exchanges, kind_of, traits
@@ -63,7 +64,8 @@ def _with_nested_agreed(graph: Graph, cluster: Cluster, unsent: set[Value]) -> G
     def visit(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
         own = [x in unsent for x in node.passed_inputs]
         nested = {sub: _agreed(sub, cluster, own) for sub in node.subgraphs}
-        if node.op in WHILE_OPS and any(map(has_exchanges, nested.values())):
+        is_open = node.op in WHILE_OPS and exact_trips(node) is None
+        if is_open and any(map(has_exchanges, nested.values())):
             nested[node.attrs["cond"]] = _agreed(node.attrs["cond"], cluster, own, is_condition=True)
         return rewriter.copy(node, inputs, node.attrs_with(nested.__getitem__))
 

@@ -69,7 +69,11 @@ def _with_reserves(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     positions, types = zip(*held)
     reserve = rewriter.append(RESERVE, [], {"parameters": positions}, types)
-    copied = rewriter.run(lambda node, inputs: None)
+
+    def visit(node: Node, inputs: list[Value]) -> None:
+        rewriter.controls += (reserve,) if communicates(node) or not node.is_pure else ()
+
+    copied = rewriter.run(visit)
     rewriter.controls = (*copied.effects, *(value.node for value in copied.outputs))
     release = rewriter.append(RESERVE, reserve.outputs, {"parameters": ()}, [])
     return rewriter.finish(graph.name, copied.outputs, [*copied.effects, release], graph.attrs)

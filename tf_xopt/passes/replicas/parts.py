@@ -10,8 +10,9 @@ from tf_xopt.cost.heap import heap_of
 from tf_xopt.graph.devices import replica_devices
 from tf_xopt.graph.disjoint_sets import DisjointSets
 from tf_xopt.graph.ir import CALL_OPS, MUST_COMPILE, PARAMETER, Graph, Node, Value
-from tf_xopt.graph.loops import Copier
-from tf_xopt.graph.rewriter import Rewriter, map_subgraphs, replace_marked
+from tf_xopt.graph.loops import Copier, is_users_loop
+from tf_xopt.graph.rewriter import Rewriter, map_subgraphs, replace_marked, replace_where
+from tf_xopt.graph.trip_counts import TRIP_BOUND, trip_bound
 from tf_xopt.passes.islands import CONSTANTS, Island, islands_of, with_calls
 from tf_xopt.rules import Kind, kind_of, traits
 from tf_xopt.rules.exchanges import RESERVE, communicates
@@ -44,6 +45,18 @@ def _inline(rewriter: Rewriter, call: Node, callee: Graph, inputs: list[Value]) 
         node.device = call.device
     rewriter.replace(call, results)
     rewriter.stand_ins[call] += tuple(effects)
+
+
+def with_trip_bounds(graph: Graph) -> Graph:
+    """Noted on the user's loops, whose counters the compiled parts will hide."""
+
+    def noted(rewriter: Rewriter, node: Node, inputs: list[Value]) -> Node:
+        attrs = node.attrs_with(with_trip_bounds)
+        if is_users_loop(node) and (bound := trip_bound(node)):
+            attrs[TRIP_BOUND] = bound.most, int(bound.is_exact)
+        return rewriter.copy(node, inputs, attrs)
+
+    return replace_where(graph, lambda node: bool(node.subgraphs) and not node.trips, noted)
 
 
 def compiled(graph: Graph, xla: Backend) -> Graph:

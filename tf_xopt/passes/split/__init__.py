@@ -92,18 +92,20 @@ def _spread(
     alone: Plan, planner: Planner, graph: Graph, context: Context, budget: float
 ) -> tuple[tuple[Plan, _Emission] | None, str]:
     """A faster plan with spread loops, or else what is in the way of all of them, if anything."""
-    if not context.cluster or context.is_probe or "spread" not in context.enabled:
+    if not context.cluster or "spread" not in context.enabled:
         return None, "the spread pass is off"
+    if context.is_probe:
+        return None, _NO_ROOM_TO_SPREAD
     # Its compiled parts are called by the executor.
     room, obstacle = Executor(context.backend.profile).usable(context.limit), ""
-    for share in _SHARES_OF_ROOM if alone.fits else ():
+    for share in _SHARES_OF_ROOM:
         if not (found := spread_plan(planner, graph, share * room, context.cluster)):
             break
         plan, emission = _verified(*found, context, budget)
         obstacle = _NO_ROOM_TO_SPREAD
         if (
             plan.is_spread
-            and is_faster(plan, alone)
+            and (is_faster(plan, alone) or not alone.fits)
             and verify.final_peak(emission.graph, context, budget) <= budget
         ):
             return (plan, emission), ""

@@ -1,4 +1,4 @@
-"""Makes a worker's calls one at a time, each after a handshake, and undoes one that is cut short."""
+"""Makes a plan's calls one at a time, each after a handshake, and undoes one that is cut short."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tf_xopt.graph.ir import Graph
 from tf_xopt.passes.replicas.order import reserved_parameters
 from tf_xopt.proto.options_pb2 import Options
 from tf_xopt.rules.exchanges import has_exchanges
+from tf_xopt.runtime.spread.digests import digest
 from tf_xopt.runtime.spread.handshake import Handshake, gathered
 from tf_xopt.runtime.spread.replicas import Replicas
 from tf_xopt.runtime.spread.watchdog import waiting_at_most, watchdog
@@ -32,7 +33,6 @@ _UNSAVEABLE = (
     "which is then traced for one device"
 )
 _GRACE_SECONDS = 20  # for the other workers to fail as this one did, if the strategy has no timeout
-_lock = threading.RLock()  # for eager calls. Those in graphs meet at a mutex of TensorFlow's
 
 
 class _Thread(threading.local):
@@ -47,9 +47,11 @@ class SpreadCall:
 
     def __init__(self, replicas: Replicas, graph: Graph, options: Options) -> None:
         self._replicas, self._name, self._has_exchanges = replicas, graph.name, has_exchanges(graph)
+        self._plan = digest(graph) if self._has_exchanges else ""
         self._handshake = Handshake.of_plan(replicas, graph, options) if replicas.workers > 1 else None
         held = {i: graph.parameters[i].type.holds for i in reserved_parameters(graph)}
         self._reserved = {i: str(type.dtype) for i, type in held.items() if type}
+        self._lock = threading.RLock()  # for eager calls
         self._is_guarded = bool(self._handshake or self._has_exchanges)
 
     def guarded(self, function: Concrete, is_alone: bool) -> Concrete:
@@ -58,7 +60,7 @@ class SpreadCall:
             raise RuntimeError(f"tf_xopt: {self._name}: {_NO_THREAD}")
         if not self._is_guarded:
             return function
-        return _guarded(self._name, self._handshake, function, is_alone)
+        return _guarded(self._name, self._plan, self._handshake, function, is_alone)
 
     def __call__(
         self, call: Callable[[], list[Tensor]], operands: list[Tensor], is_alone: bool
@@ -71,12 +73,14 @@ class SpreadCall:
             if not tf.executing_eagerly():
                 tf.compat.v1.get_default_graph().mark_as_unsaveable(f"tf_xopt: {self._name} {_UNSAVEABLE}")
                 return in_turn(call())
-            if not _lock.acquire(blocking=not is_alone):  # its holder may be waiting for this very thread
+            if not self._lock.acquire(
+                blocking=not is_alone
+            ):  # its holder may be waiting for this very thread
                 raise RuntimeError(f"tf_xopt: {self._name}: {_NO_THREAD}")
             try:
                 return self._all_or_nothing(call, operands)
             finally:
-                _lock.release()
+                self._lock.release()
 
     def _all_or_nothing(self, call: Callable[[], list[Tensor]], operands: list[Tensor]) -> list[Tensor]:
         with tf_internals.stop_recording():
@@ -115,24 +119,37 @@ def _call_quietly(function: Concrete) -> None:
         call(function, [])
 
 
-def _guarded(name: str, handshake: Handshake | None, function: Concrete | None, is_alone: bool) -> Concrete:
-    """Calls share their collectives' keys, so one must end before the next begins."""
+def _guarded(
+    name: str, plan: str, handshake: Handshake | None, function: Concrete | None, is_alone: bool
+) -> Concrete:
+    """The calls of one plan share their collectives' keys, as all handshakes do, so they must take turns."""
 
     def body(inputs: list[Tensor]) -> tuple[Sequence[Tensor], list[Any]]:
-        with tf.device("/device:CPU:0"):
-            lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="xopt_replicas"))
-        with tf.control_dependencies([lock]):
-            ready = handshake.agreed(inputs) if handshake else lock
-        with tf.control_dependencies([ready]):
-            results = tf_internals.call_raw(function, inputs) if function else []
-        with tf.control_dependencies([last := _last_op()]):
-            ended = handshake.ended() if handshake else []
-        with tf.control_dependencies([last, *ended]), tf.device("/device:CPU:0"):
-            return results, [tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)]
+        with _holding(f"xopt_plan_{plan}") if plan else contextlib.nullcontext():
+            if handshake:
+                with _holding("xopt_handshake"):
+                    handshake.add(inputs)
+            with tf.control_dependencies([_last_op()] if handshake else []):
+                results = tf_internals.call_raw(function, inputs) if function else []
+            if handshake:
+                with tf.control_dependencies([_last_op()]):
+                    handshake.add_end()
+        return results, [_last_op()]
 
     like = [(tf.TensorSpec.from_tensor(x), x) for x in (function.graph.inputs if function else ())]
     # Inlined into a caller's lowered loop or branch, its collectives could hang.
     return tf_internals.build_function(name, like, body, False, is_inlined=is_alone)
+
+
+@contextlib.contextmanager
+def _holding(mutex: str) -> Iterator[None]:
+    """For around a chain of ops. The lock is also given up if one of them fails."""
+    with tf.device("/device:CPU:0"):
+        lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=mutex))
+    with tf.control_dependencies([lock]):
+        yield
+    with tf.control_dependencies([_last_op()]), tf.device("/device:CPU:0"):
+        tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
 
 
 def in_turn(results: list[Tensor]) -> list[Tensor]:
@@ -156,5 +173,5 @@ def calling_on(replicas: Replicas | None) -> Iterator[None]:
     except Exception as error:
         if replicas and replicas.workers > 1 and _thread.handshakes == before:
             _thread.handshakes += 1
-            _call_quietly(_guarded("failure", Handshake.of_failure(replicas, error), None, is_alone=True))
+            _call_quietly(_guarded("failure", "", Handshake.of_failure(replicas, error), None, is_alone=True))
         raise

@@ -1,7 +1,7 @@
 """One replica's part in an exchange, as collective ops.
 
 Those take few types, so values travel as their bits in floats. Small ones travel together, and large ones in
-pieces. A replica runs one collective at a time, so all that have one shape can share a key.
+pieces. A replica runs one collective at a time, so those of one plan and shape can share a key.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ _ALIGNMENT = 64  # elements. A slice that starts at a multiple of this is no cop
 class Exchanger:
     """Adds ops for one of this worker's replicas. The builder's device must be that replica's."""
 
-    def __init__(self, builder: Builder, replicas: Replicas, local: int) -> None:
-        self._builder, self._replicas = builder, replicas
+    def __init__(self, builder: Builder, replicas: Replicas, local: int, plan: str) -> None:
+        self._builder, self._replicas, self._plan = builder, replicas, plan
         self._number = replicas.worker * len(replicas.devices) + local
         self.last: Node | None = None  # after which its latest collective is over
 
@@ -44,7 +44,10 @@ class Exchanger:
                 part = builder.slice_axis(whole, whole.rank - 1, start, flat[i].size)
                 results[i] = self._restored(node.op, part, node.outputs[i].type)
                 start += number(flat[i].size)
-        return [results[i] for i in range(len(operands))]
+        return list(operands) if self._only_sends(node) else [results[i] for i in range(len(operands))]
+
+    def _only_sends(self, node: Node) -> bool:
+        return node.op == CHIEFS and not self._number
 
     def _of_any_size(self, x: Value) -> Value:
         """The chief's, after its rank and shape. The key follows the length, as each stands for one shape."""
@@ -58,7 +61,9 @@ class Exchanger:
         flat = builder.op("Cast", builder.op("Reshape", x, builder.ints([-1])), DstT=carrier)
         message = builder.op("ConcatV2", flat, builder.constant([0], carrier), builder.ints(0))  # never empty
         length = builder.plus(size, 1)
-        offset = builder.plus(builder.reshape(length, ()), key_for(self._replicas.group_key, carrier))
+        offset = builder.plus(
+            builder.reshape(length, ()), key_for(self._replicas.group_key, self._plan, carrier)
+        )
         key = builder.cast(builder.plus(builder.map("FloorMod", offset, FIRST_KEY), FIRST_KEY), INT32)
         received = builder.op(
             "Slice", self._collective(CHIEFS, message, key, length), builder.constant([0], INT64), size
@@ -104,10 +109,14 @@ class Exchanger:
         # Each piece is written into the whole in place, before the next one starts.
         rows = (self._replicas.count,) if node.op == GATHER else ()
         type = TensorType(message.dtype, (*rows, length))
-        whole = builder.add("Empty", [builder.ints([*rows, length])], [type], dtype=message.dtype).output
+        whole = message
+        if not self._only_sends(node):
+            whole = builder.add("Empty", [builder.ints([*rows, length])], [type], dtype=message.dtype).output
         for start in range(0, length, piece):
             end = min(start + piece, length)
             part = self._collective(node.op, builder.slice_axis(message, 0, start, end - start))
+            if self._only_sends(node):
+                continue
             bounds = ([0] * len(rows) + [start], [*rows, end], [1] * whole.rank)
             operands = [whole, *(builder.constant(bound, INT64) for bound in bounds), part]
             self.last = builder.add("TensorStridedSliceUpdate", operands, [type])
@@ -117,7 +126,7 @@ class Exchanger:
     def _collective(self, op: str, x: Value, key: Value | None = None, shape: Value | None = None) -> Value:
         """Of a vector. If its length is unknown, the key and the shape must be given."""
         builder, replicas = self._builder, self._replicas
-        key = key or builder.ints(key_for(replicas.group_key, op, str(x.type)))
+        key = key or builder.ints(key_for(replicas.group_key, self._plan, op, str(x.type)))
         group = [builder.ints(replicas.count), builder.ints(replicas.group_key), key]
         attrs = {"communication_hint": replicas.implementation.encode()}
         if op == GATHER:

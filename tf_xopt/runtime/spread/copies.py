@@ -20,29 +20,31 @@ from tf_xopt.runtime.spread.replicas import Replicas
 from tf_xopt.tf_internals import placement
 
 
-def for_worker(graph: Graph, replicas: Replicas, is_alone: bool) -> Graph:
-    """`is_alone` is for one device, and a single thread."""
+def for_worker(graph: Graph, replicas: Replicas, plan: str, is_alone: bool) -> Graph:
+    """The collectives' keys follow from `plan`. `is_alone` is for one device, and a single thread."""
     builder, locals_ = Builder(False), range(len(replicas.devices))
     parameters = {old: builder.parameter(old.type, old) for old in graph.parameters}
     values = [dict(parameters) for _ in locals_]
     stand_ins: list[dict[Node, Node]] = [
         {old.node: new.node for old, new in parameters.items()} for _ in locals_
     ]
-    exchangers = [Exchanger(builder, replicas, local) for local in locals_]
+    exchangers = [Exchanger(builder, replicas, local, plan) for local in locals_]
     collectives: list[Node] = []  # each must run, as other replicas wait for it
 
     def start(node: Node, local: int, *more: Node) -> list[Value]:
-        waits = (stand_ins[local][source] for source in node.controls if source.op != RESERVE)
+        waits = (stand_ins[local][source] for source in node.controls)
         builder.origin, builder.controls = node.origin, tuple(dict.fromkeys((*waits, *more)))
-        return [values[local][x] for x in node.inputs]
+        return [values[local][x] for x in node.inputs if x.op != RESERVE]
 
     for node in graph.nodes:
-        if node.op in (PARAMETER, RESERVE):
+        if node.op == PARAMETER:
             continue
         if node.op in traits.EXCHANGE:
             for local, exchanger in enumerate(exchangers):
                 builder.device = replicas.devices[local]
-                values[local].update(zip(node.outputs, exchanger.results(node, start(node, local))))
+                # A replica that only receives must still have finished, and freed, its own operands.
+                inputs = start(node, local, *(values[local][x].node for x in node.inputs))
+                values[local].update(zip(node.outputs, exchanger.results(node, inputs)))
                 assert exchanger.last is not None
                 stand_ins[local][node] = exchanger.last
                 collectives.append(exchanger.last)
@@ -53,25 +55,28 @@ def for_worker(graph: Graph, replicas: Replicas, is_alone: bool) -> Graph:
                 copy = stand_ins[0][node]
             elif communicates(node):
                 inputs = start(node, 0, *collectives[-len(locals_) :])
-                copy = _with_copies_inside(builder, node, inputs, replicas, is_alone)
+                copy = _with_copies_inside(builder, node, inputs, replicas, plan, is_alone)
                 collectives.append(copy)
+            elif node.op == RESERVE:  # all that is left of it is its place in the order
+                start(node, local)
+                copy = builder.add("NoOp", [])
             else:
                 copy = builder.copy(node, start(node, local))
                 if not is_shared:
                     _place(copy, replicas.devices[local], keeps_own=not local)
             values[local].update(zip(node.outputs, copy.outputs))
             stand_ins[local][node] = copy
-    effects = [stand_ins[0][node] for node in graph.effects if node.op != RESERVE]
+    effects = [stand_ins[0][node] for node in graph.effects]
     return builder.finish(
         graph.name, [values[0][x] for x in graph.outputs], [*effects, *collectives], graph.attrs
     )
 
 
 def _with_copies_inside(
-    builder: Builder, node: Node, inputs: list[Value], replicas: Replicas, is_alone: bool
+    builder: Builder, node: Node, inputs: list[Value], replicas: Replicas, plan: str, is_alone: bool
 ) -> Node:
     def nested(subgraph: Graph) -> Graph:
-        copied = for_worker(subgraph, replicas, is_alone)
+        copied = for_worker(subgraph, replicas, plan, is_alone)
         return copied if is_alone else _as_one_call(copied)
 
     attrs = node.attrs_with(nested)
@@ -103,5 +108,7 @@ def _as_one_call(graph: Graph) -> Graph:
 def _place(node: Node, device: str, keeps_own: bool) -> None:
     """The first replica's ops stay where they were put, such as beside each copy of a mirrored variable."""
     node.device = placement.merged(device, node.device) if keeps_own else device
+    if node.op in CALL_OPS:  # Grappler makes a broken NoOp of a compiled call that is only waited for
+        node.op = "StatefulPartitionedCall"
     attrs = node.attrs if keeps_own else node.attrs_with(unplaced)
     node.attrs = {key: attr for key, attr in attrs.items() if key != "_class"}

@@ -66,18 +66,18 @@ class Handshake:
         cause = lines[-1] if lines[0].startswith("in user code") else lines[0]
         return Handshake(replicas, Statement(replicas.worker, _short(f"{type(error).__name__}: {cause}")))
 
-    def agreed(self, operands: Sequence[Tensor]) -> Tensor:
-        """Adds the handshake to a graph. The result fails if the workers differ."""
+    def add(self, operands: Sequence[Tensor]) -> None:
+        """Adds the handshake to a graph. Its last op fails if the workers differ."""
         timeout = self._replicas.timeout
         problem = f"not all workers have called {self._statement.function} within {timeout:g} s"
         with tf.control_dependencies(self._timed(lambda: watchdog.waiting(timeout, problem))):
             rows = gathered(self._row([operands[i] for i in self._sampled]), self._replicas, "handshake")
         with tf.device("/device:CPU:0"):
-            return tf.numpy_function(self._check, [rows], tf.bool)
+            tf.numpy_function(self._check, [rows], tf.bool)
 
-    def ended(self) -> list[Tensor]:
+    def add_end(self) -> None:
         """Adds what must follow the call."""
-        return self._timed(watchdog.resting)
+        self._timed(watchdog.resting)
 
     def _timed(self, tell_watchdog: Callable[[], None]) -> list[Tensor]:
         with tf.device("/device:CPU:0"):
