@@ -73,9 +73,8 @@ class SpreadCall:
             if not tf.executing_eagerly():
                 tf.compat.v1.get_default_graph().mark_as_unsaveable(f"tf_xopt: {self._name} {_UNSAVEABLE}")
                 return in_turn(call())
-            if not self._lock.acquire(
-                blocking=not is_alone
-            ):  # its holder may be waiting for this very thread
+            # The lock's holder may be waiting for this very thread.
+            if not self._lock.acquire(blocking=not is_alone):
                 raise RuntimeError(f"tf_xopt: {self._name}: {_NO_THREAD}")
             try:
                 return self._all_or_nothing(call, operands)
@@ -106,9 +105,8 @@ def _meet_after_failure(replicas: Replicas) -> None:
     meeting = tf_internals.build_function(
         "failure", [], lambda _: ([gathered(tf.zeros([1], tf.int64), replicas, "failure")], []), False
     )
-    with waiting_at_most(
-        replicas.timeout or _GRACE_SECONDS, f"a call failed on worker {replicas.worker} alone"
-    ):
+    seconds = replicas.timeout or _GRACE_SECONDS
+    with waiting_at_most(seconds, f"a call failed on worker {replicas.worker} alone"):
         _call_quietly(meeting)
 
 
