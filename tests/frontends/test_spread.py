@@ -309,6 +309,13 @@ def test_the_exchange_counts_against_the_limit(strategy):
     assert spread_loops(tight) and 4 / 3 * 20e6 < tight.peak <= 0.7 * 90e6  # a share, and all as gathered
 
 
+def test_a_refusal_says_that_workers_hold_their_updates(strategy):
+    weights = tf.Variable(normal(300, 300))
+    function = tf_xopt.function(lambda x: weights.assign_add(x @ x), strategy=strategy, memory_limit="99KB")
+    with eager_spreading(as_workers=True), pytest.raises(tf_xopt.MemoryLimitError, match="workers hold all"):
+        function(normal(300, 300))
+
+
 def test_xla_is_asked_about_the_compiled_parts(strategy, forced):
     function = tf_xopt.function(kernel_product, strategy=strategy, memory_limit=LIMIT, check_memory=True)
     assert 0 < function.explain(X, Y, V).compiled_peak_bytes <= 120_000

@@ -22,6 +22,7 @@ from tf_xopt.report.refusal import Excess
 from tf_xopt.report.subject import stock_seconds
 from tf_xopt.report.trade_offs import Cost, TradeOffs
 from tf_xopt.report.unknown_sizes import describe_trips, unknown_sizes
+from tf_xopt.rules.state import may_write
 
 _BETWEEN = 3  # the factor between the limits that are tried from the given one down to the smallest
 _FEW_TRIPS = 4
@@ -54,7 +55,10 @@ def within_limit(
         return run, None
     plan = run.plan or Plan.as_written(run.planned, run.backend)
     peak = Peak(plan, run.input, context.scheduler)
-    excess = Excess(run.input, peak, run.needed, run.backend.usable_share, limit, smallest)
+    holds_updates = bool(context.cluster and context.cluster.workers > 1) and any(
+        map(may_write, run.input.nodes)
+    )
+    excess = Excess(run.input, peak, run.needed, run.backend.usable_share, limit, smallest, holds_updates)
     run = replace(run, is_over_limit=True, smallest_limit=smallest)
     if is_promised:
         return run, excess.error()

@@ -18,6 +18,7 @@ from tf_xopt.sizes import format_size
 _MOST_CHARACTERS, _MOST_LINES = 1400, 22
 _MOST_ROWS = 4
 _NAME_WIDTH = 32
+_FOR_WORKERS = "Leave out strategy: workers hold all updates of variables at once, to agree on them first"
 _LISTED_SHARE, _NOTABLE_SHARE = 1 / 50, 1 / 4  # of the peak
 
 
@@ -60,6 +61,7 @@ class Excess:
     usable_share: float  # of a limit, the part that a plan may fill
     limit: float
     smallest: int | None  # a limit that is sure to work
+    holds_updates: bool = False  # whether variables are updated only once workers have exchanged all
 
     def warning(self) -> str:
         culprit = self._culprit
@@ -69,7 +71,8 @@ class Excess:
 
     def error(self) -> MemoryLimitError:
         problem = f"The leanest plan found for {function_name(self.written.name)} needs {self._over}"
-        remedies, causes = [*self._smaller_tensors(), self._raise_the_limit], self._causes()
+        remedies = [*self._smaller_tensors(), *[_FOR_WORKERS] * self.holds_updates, self._raise_the_limit]
+        causes = self._causes()
         for rows in range(_MOST_ROWS, -1, -1):
             table = ["At its peak it holds:", *self._table(rows), ""] if rows else []
             error = refusal(problem, remedies, [*table, *causes], self.smallest)
