@@ -236,6 +236,38 @@ def test_variables_are_updated_once_in_a_loop_with_a_branch(strategy, jit, is_mi
         assert_close(train(spread), train(lambda fn: fn), 1e-5)
 
 
+def test_the_updates_of_many_layers_travel_together(strategy):
+    """Later layers do not wait for the statistics of earlier ones to come back from the chief."""
+    means = [tf.Variable(tf.zeros([3])) for _ in range(4)]
+
+    def fn(x):
+        for mean in means:
+            mean.assign(0.9 * mean + 0.1 * (centre := tf.reduce_mean(x, 0)))
+            x = tf.exp(-((x - centre) ** 2))
+        return x
+
+    with eager_spreading(as_workers=True):
+        function = tf_xopt.function(fn, strategy=strategy, disable_passes="spread", autograph=False)
+        got = [function(X), *map(tf.identity, means)]
+        ops = op_counts(function.get_concrete_function(X).graph.as_graph_def())
+    for mean in means:
+        mean.assign(tf.zeros([3]))
+    assert_close(got, [fn(X), *map(tf.identity, means)], 1e-4)
+    assert ops["CollectiveBcastSendV2"] == 1
+
+
+def test_a_value_still_equals_the_variable_that_it_was_written_to(strategy):
+    kept = tf.Variable(tf.zeros([3]))
+
+    def fn(x):
+        totals = tf.exp(tf.reduce_sum(x, 0) / 9)
+        return kept.assign(totals) == totals
+
+    with eager_spreading(as_workers=True):
+        rewritten = plan(fn, X, strategy=strategy)
+        assert rewritten.messages("replicas") and all(rewritten.function(X))
+
+
 def test_all_replicas_see_one_draw(strategy, forced, jit):
     def fn(x):
         v = tf.random.uniform([151, 2])

@@ -1,7 +1,7 @@
 """Makes a graph that every replica of a strategy can run, with the loops that the splitter has spread.
 
-`agreement.py` has the replicas agree on what they must, `order.py` puts the exchanges and the updates of
-variables in order, and `parts.py` compiles what lies between the exchanges.
+`agreement.py` finds what the replicas must agree on, and `sending.py` has it sent. `order.py` puts the
+exchanges and the updates of variables in order, and `parts.py` compiles what lies between the exchanges.
 """
 
 from __future__ import annotations

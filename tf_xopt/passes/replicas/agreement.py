@@ -11,20 +11,21 @@ and a subject of the same-bits rule that is compared with what has come through 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from tf_xopt.graph.ir import BRANCH_OPS, PARAMETER, READ_OPS, WHILE_OPS, Graph, Node, Value, post_order
+from tf_xopt.graph.ir import BRANCH_OPS, PARAMETER, WHILE_OPS, Graph, Node, Value
 from tf_xopt.graph.rewriter import Rewriter, replace_where
 from tf_xopt.graph.trip_counts import exact_trips
 from tf_xopt.graph.types import RESOURCE
-from tf_xopt.passes.same_bits.meetings import Tag, is_meeting, tags_of
-from tf_xopt.rules import Kind, exchanges, kind_of, traits
+from tf_xopt.passes.replicas.sending import can_travel, from_the_chief, is_known, reads, set_apart, to_send
+from tf_xopt.passes.same_bits.flow import Flow
+from tf_xopt.passes.same_bits.meetings import is_marked
+from tf_xopt.passes.same_bits.verifier import subjects_by_operand
+from tf_xopt.rules import exchanges
+from tf_xopt.rules.continuity import compared_operands
 from tf_xopt.rules.elementwise import ONCE
 from tf_xopt.rules.exchanges import Cluster, communicates, has_exchanges
 from tf_xopt.rules.state import may_write
-
-_ADD_NOTHING_UP = (Kind.ELEMENTWISE, Kind.TRANSPOSE, Kind.RESHAPE, Kind.BROADCAST, Kind.MOVE)
 
 
 def agreed(graph: Graph, cluster: Cluster) -> Graph:
@@ -38,13 +39,17 @@ def _agreed(graph: Graph, cluster: Cluster, own: Sequence[bool] | None, is_condi
     """
     unsent: set[Value] = set()
     if cluster.workers > 1:
-        graph = _from_the_chief(graph, _draws(graph, own or ())[0], cluster)
+        graph = from_the_chief(graph, _draws(graph, own or ())[0], cluster)
         unsent = _draws(graph, own or ())[1]
     graph = _with_nested_agreed(graph, cluster, unsent)
-    needed = list(_subjects(graph))
+    is_nested = own is not None
     if cluster.workers > 1:
-        needed += [*_written_or_deciding(graph), *(graph.outputs if is_condition else ())]
-    return _from_the_chief(graph, _to_send(graph, needed, is_nested=own is not None), cluster)
+        # The rest of the graph does not wait for these, so they can all travel at its end.
+        readers = {node: operands for node in graph.nodes if (operands := _written_or_deciding(node))}
+        results = graph.outputs if is_condition else []
+        sending = to_send(graph, [*results, *itertools.chain(*readers.values())], is_nested)
+        graph = from_the_chief(*set_apart(graph, sending, readers, is_condition), cluster)
+    return from_the_chief(graph, to_send(graph, _subjects(graph), is_nested).values, cluster)
 
 
 def _is_entered(node: Node) -> bool:
@@ -72,23 +77,10 @@ def _with_nested_agreed(graph: Graph, cluster: Cluster, unsent: set[Value]) -> G
     return replace_where(graph, due.__contains__, visit)
 
 
-def _can_travel(value: Value) -> bool:
-    return value.dtype.is_plain and (exchanges.is_sized(value) or not value.dtype.is_complex)
-
-
-def _is_known(value: Value) -> bool:
-    return value.contents is not None or value.extents is not None or (value.is_static and not value.size)
-
-
-def _reads(node: Node) -> bool:
-    """Workers must be given equal variables and tables, as they must be given equal arguments."""
-    return node.op in READ_OPS or node.op.startswith(("LookupTableFind", "LookupTableSize"))
-
-
 def _is_drawing(node: Node) -> bool:
     if node.subgraphs:
         return not _is_entered(node) and any(_is_drawing(n) for sub in node.subgraphs for n in sub.nodes)
-    return not (node.is_pure or node.op == PARAMETER or _reads(node))
+    return not (node.is_pure or node.op == PARAMETER or reads(node))
 
 
 def _draws(graph: Graph, own: Sequence[bool]) -> tuple[list[Value], set[Value]]:
@@ -98,100 +90,42 @@ def _draws(graph: Graph, own: Sequence[bool]) -> tuple[list[Value], set[Value]]:
     for node in graph.nodes:
         if _is_drawing(node) or not unsent.isdisjoint(node.inputs):
             for value in node.outputs:
-                if _can_travel(value):
+                if can_travel(value):
                     is_read = graph.consumers[value] or value in outputs
-                    found += [value] if is_read and not _is_known(value) else []
+                    found += [value] if is_read and not is_known(value) else []
                 elif value.dtype != RESOURCE:
                     unsent.add(value)
     return found, unsent
 
 
-def _written_or_deciding(graph: Graph) -> Iterator[Value]:
-    for node in graph.nodes:
-        if node.op in BRANCH_OPS and communicates(node):
-            yield node.inputs[0]
-        elif _writes(node) or (_is_entered(node) and not communicates(node)):
-            yield from node.inputs
+def _written_or_deciding(node: Node) -> Sequence[Value]:
+    if node.op in BRANCH_OPS and communicates(node):
+        return node.inputs[:1]
+    return node.inputs if _writes(node) or (_is_entered(node) and not communicates(node)) else ()
 
 
 def _subjects(graph: Graph) -> Iterator[Value]:
-    """Those that each replica computes whole, that lead to an exchange, and whose meeting comes after one."""
-    after: set[Node] = set()
+    """Those that each replica computes whole, and that reach a meeting by way of shared work."""
+    if not (has_exchanges(graph) and is_marked(graph)):
+        return
     own: set[Node] = set()  # work on this replica's tiles
     for node in graph.nodes:
-        sources = [x.node for x in node.inputs]
-        if communicates(node) or not after.isdisjoint(sources):
-            after.add(node)
-        if node.op == exchanges.RANK or (not communicates(node) and not own.isdisjoint(sources)):
+        if node.op == exchanges.RANK or (not communicates(node) and any(x.node in own for x in node.inputs)):
             own.add(node)
-    meetings: dict[Tag, set[Node]] = defaultdict(set)
-    for node in after:
-        for tag in (tag for inner in _within(node) if is_meeting(inner) for tag in tags_of(inner)):
-            meetings[tag].add(node)
-    senders = filter(communicates, graph.nodes if meetings else ())
-    for node in post_order(senders, lambda node: [x.node for x in node.inputs]):
-        if node not in own and not communicates(node):
-            tags = (tag for inner in _within(node) if inner.op == ONCE for tag in tags_of(inner))
-            if any(meetings[tag] - {node} for tag in tags):
+    holders = {inner: node for node in graph.nodes for inner in _within(node)}
+    shared = {inner for inner, node in holders.items() if node in own or communicates(node)}
+    flow = Flow(graph)
+    for meeting, _, sides in subjects_by_operand(flow):
+        for subject in {x for side in sides for x in side if x.node not in shared}:
+            cone = flow.behind(compared_operands(meeting), _not_after(flow, subject))
+            if meeting in shared or any(x.node in shared for x in flow.ahead(subject, cone)):
+                node = holders[subject.node]
                 yield from node.inputs if node.op == ONCE else (x for x in node.outputs if graph.consumers[x])
+
+
+def _not_after(flow: Flow, subject: Value) -> Callable[[Value], bool]:
+    return lambda value: flow.positions[value] <= flow.positions[subject]
 
 
 def _within(node: Node) -> list[Node]:
     return [node, *(inner for sub in node.subgraphs for graph in sub.walk() for inner in graph.nodes)]
-
-
-def _to_send(graph: Graph, needed: Iterable[Value], is_nested: bool) -> list[Value]:
-    """For each needed value, either itself or what keeps it from being common, whichever is smaller."""
-    sent: dict[Value, None] = {}
-    common: set[Value] = set()
-
-    def is_common(value: Value) -> bool:
-        node = value.node
-        is_given = node.op == PARAMETER and not is_nested
-        is_received = node.op in traits.EXCHANGE
-        return value in common or is_given or is_received or _is_known(value) or not value.dtype.is_plain
-
-    def hands_on(value: Value) -> bool:
-        node = value.node
-        is_exact = kind_of(node) in _ADD_NOTHING_UP or node.op in traits.SELECTS or node.op in traits.GATHERS
-        return is_exact or (traits.is_free(node) and node.op != PARAMETER) or _reads(node)
-
-    for value in sorted(set(needed), key=lambda x: (graph.positions[x.node], x.index)):
-        behind = post_order([value], lambda x: x.node.inputs if hands_on(x) and not is_common(x) else ())
-        differing = [x for x in behind if not is_common(x) and not hands_on(x)]
-        is_smaller = (
-            all(map(exchanges.is_sized, differing)) and sum(x.nbytes for x in differing) <= value.nbytes
-        )
-        if is_smaller or not differing:
-            sent.update(dict.fromkeys(differing))
-            common.update(behind)
-        elif _can_travel(value):
-            sent[value] = None
-            common.add(value)
-    return list(sent)
-
-
-def _from_the_chief(graph: Graph, values: Iterable[Value], cluster: Cluster) -> Graph:
-    """Values that do not wait for one another travel together."""
-    due = set(values)
-    if not due:
-        return graph
-    rounds: dict[Node, int] = {}  # how many exchanges, old or new, must come before each node
-    for node in graph.nodes:
-        waits = [rounds[x.node] + (x in due) for x in node.inputs] + [rounds[c] for c in node.controls]
-        rounds[node] = max(waits, default=0) + communicates(node)
-    nodes: dict[int, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        nodes[rounds[node]].append(node)
-    rewriter = Rewriter(graph)
-    for _, members in sorted(nodes.items()):
-        for node in (node for node in members if node.op != PARAMETER):
-            rewriter.stand_for(node)
-            rewriter.replace(node, rewriter.copy(node, [rewriter.values[x] for x in node.inputs]))
-        if ready := [value for node in members for value in node.outputs if value in due]:
-            rewriter.origin, rewriter.device, rewriter.controls = ready[0].node.origin, "", ()
-            received = exchanges.exchanged(
-                rewriter, exchanges.CHIEFS, cluster, [rewriter.values[x] for x in ready]
-            )
-            rewriter.values.update(zip(ready, received))
-    return rewriter.result()
