@@ -82,5 +82,5 @@ def test_the_default_limit_is_half_of_the_card_that_runs_the_call(device):
 
 
 def test_tensorflow_tells_each_logical_device_s_memory():
-    first, second = placement.local_memories("CPU")
-    assert first == second > 0
+    first, second, third = placement.local_memories("CPU")
+    assert first == second == third > 0
