@@ -28,8 +28,9 @@ traits.LOOP.declare(CHIEFS)  # the chief keeps its operand, and any other drops 
 RESERVE = f"{FOR_REPLICAS}Reserve"
 
 # A large tensor travels in pieces, as the transport holds several copies of what is under way.
-_USUAL_PIECES, _MOST_PIECES, LEAST_PIECE = 16, 64, 2**18
+_USUAL_PIECES, _MOST_PIECES, LEAST_PIECE = 8, 64, 2**18
 _COPIES_UNDER_WAY = 5
+_MOST_JOINED = 2**24  # bytes
 
 
 class Link(NamedTuple):
@@ -57,6 +58,10 @@ class Cluster(NamedTuple):
         piece = min(self.link.piece, max(LEAST_PIECE, nbytes / _USUAL_PIECES))
         return min(_MOST_PIECES, max(1, math.ceil(nbytes / piece)))
 
+    def joins_pieces(self, op: str, nbytes: int) -> bool:
+        """Whether they are all kept and then joined, which is faster than writing each in its place."""
+        return op == GATHER and self.result_bytes(op, nbytes) <= _MOST_JOINED
+
     def result_bytes(self, op: str, nbytes: int) -> int:
         return nbytes * self.replicas if op == GATHER else nbytes
 
@@ -76,7 +81,8 @@ class Cluster(NamedTuple):
         bundled = sum(size for size in sizes if size < LEAST_PIECE)
         piece = max([min(bundled, LEAST_PIECE), *(size // self.pieces(size) for size in sizes)])
         copies = 1 if self.link.piece == math.inf else _COPIES_UNDER_WAY
-        return self.result_bytes(op, widened + piece) + widened + copies * piece
+        joined = max((size for size in sizes if self.joins_pieces(op, size)), default=0)
+        return self.result_bytes(op, widened + piece + joined) + widened + copies * piece
 
 
 def _widening(op: str, dtype: DType) -> int:

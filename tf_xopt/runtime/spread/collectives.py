@@ -106,6 +106,10 @@ class Exchanger:
         piece = _ALIGNMENT * math.ceil(length / cluster_of(node).pieces(message.nbytes) / _ALIGNMENT)
         if piece >= length:
             return self._collective(node.op, message)
+        if cluster_of(node).joins_pieces(node.op, message.nbytes):
+            sizes = {start: min(piece, length - start) for start in range(0, length, piece)}
+            parts = [self._collective(node.op, builder.slice_axis(message, 0, *x)) for x in sizes.items()]
+            return builder.concat(parts, parts[0].rank - 1)
         # Each piece is written into the whole in place, before the next one starts.
         rows = (self._replicas.count,) if node.op == GATHER else ()
         type = TensorType(message.dtype, (*rows, length))
